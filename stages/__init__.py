@@ -1,0 +1,1 @@
+"""All that runs inside a stage actor. Nothing here imports `strata`."""

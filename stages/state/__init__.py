@@ -1,0 +1,1 @@
+"""What a stage remembers of each conversation."""

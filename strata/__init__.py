@@ -1,0 +1,1 @@
+"""The control side of Strata: settings, cluster, driver, text and HTTP."""

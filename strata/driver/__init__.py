@@ -1,0 +1,1 @@
+"""The driver: schedules windows over token ids."""

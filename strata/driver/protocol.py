@@ -1,0 +1,33 @@
+"""What the front end and the driver say to each other."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+from stages.messages import Sample, Sampling
+
+
+class Job(Struct, frozen=True, kw_only=True, tag=True):
+    """One reply to generate. The front end has checked its tokens and its length."""
+
+    id: int
+    prompt: list[int]  # at least one token, and shorter than the context
+    max_tokens: int  # at least 1; the context may end the reply sooner
+    sampling: Sampling
+    stop_tokens: frozenset[int] = frozenset()
+
+
+class Cancel(Struct, frozen=True, tag=True):
+    id: int
+
+
+class Output(Struct, frozen=True, kw_only=True, tag=True):
+    """New tokens of a job. A stop token is sent too, as the last sample."""
+
+    id: int
+    samples: list[Sample]
+    finish: Literal["stop", "length"] | None = None
+    prompt_seconds: float  # from the job's first window to its first token
+    decode_seconds: float  # from its first token to its latest
