@@ -20,8 +20,9 @@ class Store(NamedTuple):
 def layer_stores(spec: ModelSpec, layer: int, capacity: Capacity) -> dict[str, Store]:
     """Return the tensors that a layer keeps between windows, by name.
 
-    Paged stores are indexed by `page * PAGE_TOKENS + position % PAGE_TOKENS`, and a `*_ring` by slot
-    and `position % length`. Both are overwritten by position, so a rollback does not touch them.
+    Paged stores are indexed by cell, `page * PAGE_TOKENS + position % PAGE_TOKENS`, and a `*_ring`
+    by slot and `position % length`. Both are overwritten by position, so a rollback does not touch
+    them. `memory` has absorbed settled rows only; later ones are replayed from `input_ring`.
     """
 
     def ring(reach: int, width: int) -> Store:
@@ -43,8 +44,7 @@ def layer_stores(spec: ModelSpec, layer: int, capacity: Capacity) -> dict[str, S
         if indexer := attention.indexer:
             blocks = cells // indexer.block_tokens
             stores["block_keys"] = Store((blocks, indexer.head_dim), half=True)
-            width = indexer.head_dim + 2 * len(attention.frequencies)
-            stores["index_ring"] = ring(indexer.block_tokens - 1, width)
+            stores["index_ring"] = ring(indexer.block_tokens - 1, indexer.head_dim)
     if spec.ngram and spec.ngram.layer == layer:
         reach = (spec.ngram.conv_taps - 1) * spec.ngram.size
         stores["ngram_ring"] = ring(reach, spec.residual_width)

@@ -1,0 +1,111 @@
+"""What kernels take and return. Tensors are float32 unless a comment says otherwise."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from stages.weights.formats import Format
+from stages.weights.spec import AttentionSpec, DeltaSpec, MoeSpec, NgramSpec
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A packed matrix, or a stack of them, on the device. The backend arranges `data` (uint8)."""
+
+    format: Format
+    shape: tuple[int, ...]
+    data: Tensor
+
+
+class Operand(NamedTuple):
+    """The input of a matrix product, in the forms that the backend which made it multiplies."""
+
+    values: Tensor  # [rows, width], in the backend's precision
+    codes: Tensor | None = None  # the same in 8 bits
+    scales: Tensor | None = None
+
+
+class Residual(NamedTuple):
+    """The residual streams, and a block's output that the next kernel has yet to add to them."""
+
+    streams: Tensor  # [rows, streams * width]
+    update: Tensor | None = None  # [rows, width]
+    inject: Tensor | None = None  # [rows, streams]: stream s gets 2·sigmoid(inject[s] / streams)
+    scale: float = 1.0  # on the update
+
+    def take(self, rows: Tensor) -> Residual:
+        update, inject = (
+            None if part is None else part.index_select(0, rows)
+            for part in (self.update, self.inject)
+        )
+        return Residual(self.streams.index_select(0, rows), update, inject, self.scale)
+
+
+@dataclass(frozen=True)
+class MixWeights:
+    """A hyper-connection: blends the normed streams into a block's input."""
+
+    down: Matrix  # [rank, streams * width]
+    up: Matrix  # [streams * width, rank]
+    inject: Matrix | None  # [streams, streams * width]; the mix before the head has none
+
+
+@dataclass(frozen=True)
+class MlpWeights:
+    """A SwiGLU network, or a stack of them."""
+
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+
+
+@dataclass(frozen=True)
+class MoeWeights:
+    spec: MoeSpec
+    router: Matrix  # [experts, width]
+    experts: MlpWeights
+    shared: MlpWeights | None
+    shared_gate: Matrix | None  # [1, width]
+
+
+@dataclass(frozen=True)
+class DeltaWeights:
+    spec: DeltaSpec
+    conv: Tensor  # [channels, taps], oldest input first
+    decay_rate: Tensor  # [value heads], negative
+    step_bias: Tensor  # [value heads]
+    norm: Tensor  # [value dim]
+    eps: float
+
+
+@dataclass(frozen=True)
+class AttentionWeights:
+    spec: AttentionSpec
+    q_norm: Tensor | None
+    k_norm: Tensor | None
+    index_q_norm: Tensor | None
+    index_k_norm: Tensor | None
+    eps: float
+
+    @property
+    def widths(self) -> list[int]:
+        """The columns of the projection: queries (with gates), keys, values, then the indexer's."""
+        spec = self.spec
+        kv_width = spec.kv_heads * spec.head_dim
+        widths = [spec.heads * spec.head_dim * (1 + spec.gated), kv_width, kv_width]
+        if spec.indexer:
+            widths += [spec.indexer.heads * spec.indexer.head_dim, spec.indexer.head_dim]
+        return widths
+
+
+@dataclass(frozen=True)
+class NgramWeights:
+    spec: NgramSpec
+    key_norm: Tensor  # [streams, width], like the other two
+    query_norm: Tensor
+    conv_norm: Tensor
+    conv: Tensor  # [streams * width, taps], oldest input first
+    eps: float

@@ -1,0 +1,43 @@
+"""The host's record of each slot: what it holds, and how much of that is final."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from stages.batch import Span
+from stages.messages import PAGE_TOKENS, Capacity, Segment
+
+
+class Slots:
+    def __init__(self, capacity: Capacity, device: torch.device) -> None:
+        self._capacity = capacity
+        slots, context = capacity.slots, capacity.context_tokens
+        self.tokens = np.zeros((slots, context), np.int32)
+        self.rotary_positions = np.zeros((slots, context, 3), np.int32)
+        self.pages = np.zeros((slots, -(-context // PAGE_TOKENS)), np.int32)
+        self.page_table = torch.zeros(self.pages.shape, dtype=torch.int32, device=device)
+        self._folded = [0] * slots
+
+    def advance(self, segment: Segment, first_row: int) -> Span:
+        """Record a segment, dropping whatever the slot held from its start on."""
+        slot, start, end = segment.slot, segment.start, segment.end
+        folded = self._folded[slot] if start else 0
+        assert folded <= start < end, "settled rows cannot be rolled back"
+        assert folded <= segment.settled <= end <= segment.settled + self._capacity.unsettled_rows
+        self._folded[slot] = segment.settled
+        self.tokens[slot, start:end] = segment.tokens
+        self.rotary_positions[slot, start:end] = segment.positions or np.arange(start, end)[:, None]
+        pages = slice(start // PAGE_TOKENS, start // PAGE_TOKENS + len(segment.pages))
+        if self.pages[slot, pages].tolist() != segment.pages:
+            self.pages[slot, pages] = segment.pages
+            self.page_table[slot, pages] = torch.from_numpy(self.pages[slot, pages])
+        return Span(slot, start, first_row, end - start, folded, segment.settled)
+
+    def tokens_with_history(self, span: Span, history: int, padding: int) -> NDArray[np.int64]:
+        """Return a span's tokens after the `history` ones that precede it."""
+        tokens = np.full(history + span.rows, padding, np.int64)
+        known = self.tokens[span.slot, max(span.start - history, 0) : span.end]
+        tokens[-len(known) :] = known
+        return tokens
