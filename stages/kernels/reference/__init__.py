@@ -21,7 +21,8 @@ from stages.kernels.operands import (
     Operand,
     Residual,
 )
-from stages.kernels.reference import blocks, sequence
+from stages.kernels.reference import blocks, sample, sequence
+from stages.kernels.reference.sample import SamplerState
 from stages.state.layers import LayerState
 from stages.weights.formats import Format, Packed
 
@@ -134,3 +135,14 @@ class Kernels:
             for s in batch.spans
         ]
         return torch.cat(parts)
+
+    def observe(self, state: SamplerState, batch: Batch) -> None:
+        """Record the window's tokens for the penalties, and count those that are now settled."""
+        sample.observe(state, batch)
+
+    def sample(self, logits: Tensor, state: SamplerState, batch: Batch, results: Tensor) -> None:
+        """Choose a token from each row of `logits`, into int32 `results` [outputs, 2, width].
+
+        An output gets the token and its alternatives, then the bits of their log-probabilities.
+        """
+        sample.sample(logits, state, batch, results)

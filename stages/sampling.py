@@ -1,0 +1,124 @@
+"""Turns the last stage's logits into tokens, without leaving the device."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+from hashlib import blake2b
+
+import torch
+from torch import Tensor
+
+from stages.batch import Batch
+from stages.kernels.reference import Kernels
+from stages.kernels.reference.sample import LOGIT_LIMIT, Rules, SamplerState
+from stages.messages import MAX_TOP_LOGPROBS, Admission, Capacity, Sample, Segment
+from stages.state.sizes import STEP_ROWS
+
+_RULE_BITS = struct.Struct("".join("f" if isinstance(field, float) else "i" for field in Rules()))
+_VANISHING = 1e-6  # a temperature or top-p below this is greedy
+
+
+class Sampler:
+    """Each slot's sampling state. `observe` and `sample` may be captured in a CUDA graph.
+
+    Logits get the bias, then the repetition, presence and frequency penalties, then temperature,
+    top-k, top-p and min-p. Tokens that tie at a filter's edge are all kept. The noise depends on
+    seed, choice, position and token alone, so no batching or drafting changes a reply.
+    """
+
+    def __init__(self, kernels: Kernels, vocab: int, capacity: Capacity) -> None:
+        self._kernels, self._vocab = kernels, vocab
+        slots, device = capacity.slots, kernels.device
+
+        def integers(*shape: int) -> Tensor:
+            return torch.zeros(shape, dtype=torch.int32, device=device)
+
+        self._state = SamplerState(
+            rules=[Rules()] * slots,
+            rule_table=integers(slots, len(Rules._fields)),
+            bias=torch.zeros((slots, vocab), device=device),
+            counts=integers(slots, 2, vocab),
+            history=integers(slots, capacity.context_tokens),
+        )
+        outputs = min(capacity.window_rows, slots * STEP_ROWS)
+        self._results = integers(outputs, 2, 1 + MAX_TOP_LOGPROBS)
+        self._host_results = torch.zeros(
+            self._results.shape, dtype=torch.int32, pin_memory=device.type == "cuda"
+        )
+        self._tokens = self._host_results[:, 0].numpy()
+        self._logprobs = self._host_results[:, 1].view(torch.float32).numpy()
+
+    def admit(self, slot: int, admission: Admission) -> None:
+        """Start a slot afresh. Its penalties count the tokens that it observes from now on."""
+        state = self._state
+        state.rules[slot] = rules = rules_for(admission, self._vocab)
+        bits = bytearray(_RULE_BITS.pack(*rules))
+        state.rule_table[slot] = torch.frombuffer(bits, dtype=torch.int32)
+        if rules.penalized:
+            state.counts[slot].zero_()
+        if bias := dict(admission.sampling.logit_bias):
+            assert all(0 <= token < self._vocab for token in bias)
+            values = torch.tensor([_bounded(value) for value in bias.values()])
+            state.bias[slot].zero_()[list(bias)] = values.to(state.bias.device)
+
+    def observe(self, batch: Batch) -> None:
+        """Record a window's tokens. Every window comes here, with outputs or without."""
+        self._kernels.observe(self._state, batch)
+
+    def sample(self, logits: Tensor, batch: Batch) -> None:
+        """Queue the choices from `logits` [outputs, vocab], and their copy to the host."""
+        results = self._results[: batch.shape.outputs]
+        self._kernels.sample(logits, self._state, batch, results)
+        self._host_results[: batch.shape.outputs].copy_(results, non_blocking=True)
+
+    def collect(self, segments: Sequence[Segment]) -> list[list[Sample]]:
+        """Return the latest window's samples, once the device has finished it."""
+        samples, first = [], 0
+        for segment in segments:
+            alternatives = self._state.rules[segment.slot].alternatives
+            outputs = range(first, first + segment.outputs)
+            samples.append([self._read(output, alternatives) for output in outputs])
+            first = outputs.stop
+        return samples
+
+    def _read(self, output: int, alternatives: int) -> Sample:
+        if alternatives < 0:
+            return Sample(self._tokens.item(output, 0))
+        filled = output, slice(1 + alternatives)
+        pairs = zip(self._tokens[filled].tolist(), self._logprobs[filled].tolist(), strict=True)
+        (token, logprob), *others = pairs
+        return Sample(token, logprob, others)
+
+
+def rules_for(admission: Admission, vocab: int) -> Rules:
+    """Reduce a request's settings to the least work that gives its tokens."""
+    asked = admission.sampling
+    greedy = (
+        min(asked.temperature, asked.top_p) < _VANISHING or asked.top_k == 1 or asked.min_p >= 1
+    )
+    min_p_gap = -asked.temperature * math.log(asked.min_p) if asked.min_p > 0 else math.inf
+    penalties = asked.repetition_penalty, asked.presence_penalty, asked.frequency_penalty
+    key = blake2b(struct.pack("<QQ", asked.seed, asked.choice), digest_size=8).digest()
+    key_low, key_high = struct.unpack("<ii", key)
+    return Rules(
+        temperature=0.0 if greedy else _bounded(asked.temperature),
+        top_p=asked.top_p,
+        min_p_gap=_bounded(min_p_gap),
+        repetition_penalty=_bounded(asked.repetition_penalty),
+        presence_penalty=_bounded(asked.presence_penalty),
+        frequency_penalty=_bounded(asked.frequency_penalty),
+        top_k=asked.top_k if 0 < asked.top_k < vocab else 0,
+        alternatives=-1 if asked.logprobs is None else min(asked.logprobs, MAX_TOP_LOGPROBS, vocab),
+        prompt_tokens=admission.prompt_tokens,
+        biased=bool(asked.logit_bias),
+        penalized=penalties != (1, 0, 0),
+        key_low=key_low,
+        key_high=key_high,
+    )
+
+
+def _bounded(value: float) -> float:
+    """Bring a request's number within float32."""
+    return float(min(max(value, -LOGIT_LIMIT), LOGIT_LIMIT))
