@@ -1,0 +1,1 @@
+"""The front end: one protocol-free core, and the HTTP APIs as adapters over it."""

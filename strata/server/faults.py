@@ -1,0 +1,33 @@
+"""The HTTP status and the message for anything that goes wrong."""
+
+from __future__ import annotations
+
+import logging
+from typing import NamedTuple
+
+from aiohttp import web
+
+from strata.cluster.errors import EngineError
+from strata.text.errors import RequestError
+
+_log = logging.getLogger(__name__)
+
+
+class Fault(NamedTuple):
+    status: int
+    message: str
+    field: str | None = None
+    code: str | None = None
+
+
+def describe_fault(error: Exception) -> Fault:
+    if isinstance(error, RequestError):
+        return Fault(400, str(error), error.field, error.code)
+    if isinstance(error, EngineError):
+        return Fault(503, str(error))
+    if isinstance(error, web.HTTPException):
+        return Fault(error.status, error.text or error.reason)
+    if isinstance(error, web.RequestPayloadError):
+        return Fault(400, "the body does not match its Content-Encoding or Transfer-Encoding")
+    _log.error("a request failed", exc_info=error)
+    return Fault(500, "internal error; the server's log has the cause")

@@ -1,0 +1,172 @@
+"""What chat completions and text completions share."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from stages.messages import MAX_TOP_LOGPROBS
+from strata.server.body import Unread
+from strata.server.events import Delta, Ending, timings
+from strata.server.faults import Fault
+from strata.server.request import Prompt, Request, ServedModel
+from strata.text.sampling import SamplingOptions
+
+Count = Annotated[int, Meta(ge=1)]
+Alternatives = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+
+UNREAD: Unread = {
+    # These change no answer.
+    **dict.fromkeys(("model", "user", "metadata", "store", "service_tier", "safety_identifier")),
+    **dict.fromkeys(("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention")),
+    "cache_prompt": (True, False),  # no prompt is cached, so either holds
+    "response_format": ({"type": "text"},),
+    "echo": (False,),
+    "best_of": (1,),
+    # Samplers of llama.cpp and vLLM, which some clients send at their resting values.
+    **dict.fromkeys(("typical_p", "tfs_z", "length_penalty"), (1,)),
+    **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "min_tokens"), (0,)),
+    "skip_special_tokens": (True,),
+}
+_LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class StreamOptions(Struct, frozen=True):
+    include_usage: bool | None = None
+
+
+class Body(SamplingOptions, frozen=True, kw_only=True):
+    n: Count = 1
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    logit_bias: Mapping[int, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    stop: str | tuple[str, ...] = ()
+    ignore_eos: bool = False
+    return_token_ids: bool = False
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+
+def error_body(fault: Fault) -> dict[str, Any]:
+    usual = "invalid_request_error" if fault.status < 500 else "server_error"
+    kind = _ERROR_TYPES.get(fault.status, usual)
+    return {
+        "error": {"message": fault.message, "type": kind, "param": fault.field, "code": fault.code}
+    }
+
+
+def finite(logprob: float | None) -> float:
+    return logprob if logprob is not None and logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
+
+
+def _event(body: Any) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(body)
+
+
+class OpenAIExchange(ABC):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+    keep_alive = b": keep-alive\n\n"
+
+    def __init__(
+        self, model: ServedModel, body: Body, prompts: Sequence[Prompt], logprobs: int | None
+    ) -> None:
+        request = Request(
+            prompts=prompts,
+            choices_per_prompt=body.n,
+            max_tokens=body.max_completion_tokens or body.max_tokens,
+            sampling=body.chosen(),
+            logit_bias=body.logit_bias,
+            logprobs=logprobs,
+            stop_strings=[body.stop] if isinstance(body.stop, str) else body.stop,
+            ignore_eos=body.ignore_eos,
+        )
+        self.choices = model.prepare(request)
+        self.streamed = body.stream
+        self._body = body
+        self._tokenizer = model.text.tokenizer
+        self._with_logprobs = logprobs is not None
+        self._with_token_ids = body.return_token_ids or self._tokenizer is None
+        self._endings: list[Ending] = []
+        self._head = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "object": self.chunk_object if self.streamed else self.whole_object,
+            "created": int(time.time()),
+            "model": model.name,
+        }
+
+    @abstractmethod
+    def _text(self, delta: Delta) -> dict[str, Any]:
+        """The fields of a choice that hold its text."""
+
+    @abstractmethod
+    def _logprobs(self, delta: Delta) -> dict[str, Any]: ...
+
+    def whole(self, replies: list[Delta]) -> dict[str, Any]:
+        self._endings = [reply.ending for reply in replies if reply.ending]
+        return {**self._head, "choices": [self._choice(r) for r in replies], **self._totals()}
+
+    def opening(self) -> bytes:
+        return b""
+
+    def events(self, delta: Delta) -> bytes:
+        totals = {}
+        if delta.ending:
+            self._endings.append(delta.ending)
+            if len(self._endings) == len(self.choices):
+                totals = {"timings": timings(self._endings)}
+        return self._chunk([self._choice(delta)], **totals)
+
+    def closing(self) -> bytes:
+        usage = (
+            self._chunk([], **self._totals()) if self._body.stream_options.include_usage else b""
+        )
+        return usage + b"data: [DONE]\n\n"
+
+    def failure(self, fault: Fault) -> bytes:
+        return _event(error_body(fault))
+
+    def _chunk(self, choices: list[dict[str, Any]], **totals: Any) -> bytes:
+        return _event({**self._head, "choices": choices, **totals})
+
+    def _choice(self, delta: Delta) -> dict[str, Any]:
+        choice = {
+            "index": delta.choice,
+            **self._text(delta),
+            "logprobs": self._logprobs(delta) if self._with_logprobs else None,
+            "finish_reason": delta.ending.reason if delta.ending else None,
+        }
+        if self._with_token_ids:
+            choice["token_ids"] = [sample.token for sample in delta.samples]
+        return choice
+
+    def _totals(self) -> dict[str, Any]:
+        prompt_tokens = sum(len(choice.prompt) for choice in self.choices[:: self._body.n])
+        reply_tokens = sum(ending.reply_tokens for ending in self._endings)
+        work = timings(self._endings)
+        usage = {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": reply_tokens,
+            "total_tokens": prompt_tokens + reply_tokens,
+            "prompt_tokens_details": {"cached_tokens": work["cache_n"]},
+        }
+        return {"usage": usage, "timings": work}
+
+    def _bytes_of(self, token: int) -> bytes:
+        return self._tokenizer.bytes_of(token) if self._tokenizer else b""
+
+    def _label(self, token: int) -> str:
+        """A token's text. Tokens without one get labels that differ, since labels serve as keys."""
+        data = self._bytes_of(token)
+        try:
+            return data.decode() or f"token_id:{token}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

@@ -1,0 +1,70 @@
+"""The terminal as an adapter: one prompt in, one streamed reply out."""
+
+from __future__ import annotations
+
+import re
+from contextlib import aclosing
+
+import msgspec
+from rich.console import Console
+
+from strata.server.core import Core
+from strata.server.events import timings
+from strata.server.request import Chat, Prompt, Request
+from strata.text.errors import RequestError
+from strata.text.model import TextModel
+from strata.text.reasoning import THINK_CLOSE, THINK_OPEN
+from strata.text.sampling import check_sampling
+
+
+def terminal_request(
+    text: TextModel,
+    prompt: str,
+    *,
+    max_tokens: int | None,
+    temperature: float | None,
+    seed: int | None,
+    raw: bool,
+) -> Request:
+    if max_tokens is not None and max_tokens < 1:
+        raise RequestError(f"--max-tokens must be at least 1, not {max_tokens}")
+    try:
+        sampling = check_sampling({"temperature": temperature, "seed": seed})
+    except msgspec.ValidationError as error:
+        raise RequestError(f"--temperature {temperature} is out of range: {error}") from None
+    return Request(prompts=[_prompt(text, prompt, raw)], max_tokens=max_tokens, sampling=sampling)
+
+
+def _prompt(text: TextModel, prompt: str, raw: bool) -> Prompt:
+    if text.tokenizer is None:
+        words = re.findall(r"[^\s,\[\]]+", prompt)
+        if not all(re.fullmatch("[0-9]{1,18}", word) for word in words):
+            raise RequestError("this model has no tokenizer; give the prompt as token ids: 1,2,3")
+        return [int(word) for word in words]
+    return prompt if raw or not text.template else Chat([{"role": "user", "content": prompt}])
+
+
+async def print_reply(core: Core, request: Request, console: Console) -> None:
+    """The reply goes to stdout as it is, with any thinking between its tags."""
+    thinking = False
+    async with aclosing(core.run(core.model.prepare(request))) as deltas:
+        async for delta in deltas:
+            shown = delta.reasoning
+            if shown and not thinking:
+                shown, thinking = f"{THINK_OPEN}\n{shown}", True
+            if delta.content and thinking:
+                shown, thinking = f"{shown}\n{THINK_CLOSE}\n\n", False
+            shown += delta.content
+            if core.model.text.tokenizer is None:
+                shown = " ".join(str(sample.token) for sample in delta.samples)
+                shown += "" if delta.ending else " "
+            print(shown, end="\n" if delta.ending else "", flush=True)
+            if delta.ending:
+                console.print(_summary(timings([delta.ending])), markup=False, soft_wrap=True)
+
+
+def _summary(work: dict[str, float]) -> str:
+    return (
+        f"prompt: {work['prompt_n']} tokens, {work['prompt_per_second']:.1f} tokens/s; "
+        f"reply: {work['predicted_n']} tokens, {work['predicted_per_second']:.1f} tokens/s"
+    )

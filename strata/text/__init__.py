@@ -1,0 +1,1 @@
+"""Text to tokens and back. Nothing here knows HTTP or the engine."""

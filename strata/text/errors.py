@@ -1,0 +1,12 @@
+"""The error that a bad request raises."""
+
+from stages.errors import StrataError
+
+
+class RequestError(StrataError):
+    """A request that cannot be served as it stands. `field` names the part at fault."""
+
+    def __init__(self, message: str, field: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+        self.code = code
