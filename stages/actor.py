@@ -1,0 +1,143 @@
+"""A stage's process: it opens a device, loads its layers and then runs windows off a link.
+
+Importing this does not import torch, which must first see the environment that the stage is given.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import socket
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+import psutil
+
+from stages import probe
+from stages.errors import DeviceError, StrataError
+from stages.link import Receiver, Route, Sender, wait_for_any
+from stages.messages import StagePlan, Verdict, Window
+
+if TYPE_CHECKING:
+    from stages.runner import Runner
+
+T = TypeVar("T")
+
+
+class Counters(msgspec.Struct):
+    windows: int = 0
+    rows: int = 0
+    busy_seconds: float = 0.0
+    decode_windows: int = 0  # those whose segments are all one row
+    decode_seconds: float = 0.0
+
+    def count(self, window: Window, seconds: float) -> None:
+        rows = window.rows
+        self.windows += 1
+        self.rows += rows
+        self.busy_seconds += seconds
+        if rows == len(window.segments):
+            self.decode_windows += 1
+            self.decode_seconds += seconds
+
+
+def run_windows(runner: Runner, route: Route, counters: Counters) -> None:
+    """Pass windows on to the next stage, or answer them if this is the last. Never returns."""
+    inbound: Receiver[Window] = Receiver(route.inbound, Window)
+    outbound = Sender(route.outbound)
+    while True:
+        window, residuals = inbound.receive()
+        outbound.release_payload()  # the runner is about to overwrite it
+        start = time.perf_counter()
+        result = runner.run(window, residuals)
+        seconds = time.perf_counter() - start
+        stage_seconds = [*window.stage_seconds, seconds]
+        if isinstance(result, list):
+            outbound.send(Verdict(window.serial, result, stage_seconds))
+        else:
+            outbound.send(Window(window.serial, window.segments, stage_seconds), result.data)
+        counters.count(window, seconds)
+        if route.spin:
+            wait_for_any(inbound, spin=True)
+
+
+def portable_error(error: Exception) -> StrataError:
+    """Return an error that the launcher can show, and can unpickle without torch."""
+    if isinstance(error, StrataError):
+        return error
+    text = str(error).partition("\n")[0]
+    # CUDA, MPS and XPU say the first; torch's CPU allocator and the kernel say the others.
+    phrases = ("out of memory", "can't allocate memory", "cannot allocate memory")
+    if isinstance(error, MemoryError) or any(phrase in text.lower() for phrase in phrases):
+        detail = ". ".join(text.split(". ")[:2]) or type(error).__name__
+        return DeviceError(f"out of memory ({detail}); lower --max-context or --prefill")
+    return StrataError("internal error\n" + "".join(traceback.format_exception(error)).rstrip())
+
+
+class StageActor:
+    """The launcher calls `open`, `memory`, `load` and `run` in turn, and the others at any time."""
+
+    def __init__(self, environment: Mapping[str, str], cores: Sequence[int]) -> None:
+        os.environ.update(environment)
+        if cores:
+            for thread in psutil.Process().threads():
+                with suppress(ProcessLookupError):
+                    os.sched_setaffinity(thread.id, cores)
+        # Thread pools, CUDA's current device and torch's modes all belong to a thread, and Ray
+        # would spread the calls over several.
+        self._device_thread = ThreadPoolExecutor(1, "device")
+        self._runner: Runner | None = None
+        self._progress: dict[str, tuple[int, int]] = {}
+        self._counters = Counters()
+
+    def open(self, device: str) -> probe.Hardware:
+        return self._on_device_thread(probe.open_device, device)
+
+    def memory(self, device: str) -> probe.Memory:
+        return self._on_device_thread(probe.measure_memory, device)
+
+    def load(self, plan: StagePlan, allowed_bytes: int) -> None:
+        """Load the layers. On a CUDA card torch may take `allowed_bytes` and no more."""
+        self._on_device_thread(self._load, plan, allowed_bytes)
+
+    def run(self, route: Route) -> None:
+        self._on_device_thread(run_windows, self._runner, route, self._counters)
+
+    def progress(self) -> dict[str, tuple[int, int]]:
+        """Return how much is done and the total, for each phase of loading that has begun."""
+        return dict(self._progress)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            **(self._runner.describe() if self._runner else {}),
+            "pid": os.getpid(),
+            "node": socket.gethostname(),
+            **msgspec.structs.asdict(self._counters),
+        }
+
+    def _load(self, plan: StagePlan, allowed_bytes: int) -> None:
+        import torch
+
+        from stages.runner import Runner
+
+        def report(phase: str, done: int, total: int) -> None:
+            self._progress[phase] = done, total
+
+        if plan.device.startswith("cuda"):
+            _, total_bytes = torch.cuda.mem_get_info()
+            torch.cuda.set_per_process_memory_fraction(allowed_bytes / total_bytes)
+        self._runner = Runner(plan, report)
+        # A full collection walks all of torch's objects, which takes as long as many windows.
+        gc.collect()
+        gc.freeze()
+
+    def _on_device_thread(self, work: Callable[..., T], *arguments: Any) -> T:
+        try:
+            return self._device_thread.submit(work, *arguments).result()
+        except Exception as error:
+            raise portable_error(error) from None

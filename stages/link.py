@@ -1,0 +1,99 @@
+"""One-way links between processes, which keep Ray off the path of a window.
+
+A message is a msgpack frame, followed by a frame of raw bytes where it has a payload. An address is
+any that ZeroMQ takes. The receiver binds it, and what is sent before then waits at the sender.
+"""
+
+from __future__ import annotations
+
+import time
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import msgspec
+import zmq
+
+T = TypeVar("T")
+
+# Below this, a copy costs less than sharing the buffer with ZeroMQ's thread.
+_SHARED_BYTES = 1 << 20
+# Longer than a decode window on a GPU, so that a stream of them never puts a receiver to sleep.
+SPIN_SECONDS = 0.02
+
+# Plain integers: combining pyzmq's flag enums costs microseconds.
+_MORE, _EVENTS, _READABLE = int(zmq.SNDMORE), int(zmq.EVENTS), int(zmq.POLLIN)
+
+
+class Route(NamedTuple):
+    """An actor's place in the ring of driver and stages."""
+
+    inbound: str
+    outbound: str
+    spin: bool  # whether it may spend a core on polling while work is in flight
+
+
+def _open_socket(kind: int) -> zmq.Socket[bytes]:
+    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
+    socket.linger = 0
+    socket.hwm = 0  # a send never blocks; the scheduler bounds what is in flight
+    socket.reconnect_ivl = 10  # milliseconds
+    return socket
+
+
+class Sender:
+    def __init__(self, address: str) -> None:
+        self._socket = _open_socket(zmq.PUSH)
+        self._socket.connect(address)
+        self._encode = msgspec.msgpack.Encoder().encode
+        self._shared: zmq.MessageTracker | None = None
+
+    def send(self, message: object, payload: memoryview | None = None) -> None:
+        """Queue a message. The payload must stay as it is until `release_payload` returns."""
+        self._socket.send(self._encode(message), 0 if payload is None else _MORE)
+        if payload is None:
+            return
+        if payload.nbytes < _SHARED_BYTES:
+            self._socket.send(payload)
+        else:
+            self._shared = self._socket.send(payload, copy=False, track=True)
+
+    def release_payload(self) -> None:
+        if self._shared:
+            self._shared.wait()
+            self._shared = None
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+class Receiver(Generic[T]):
+    def __init__(self, address: str, message_type: Any) -> None:
+        self.socket = _open_socket(zmq.PULL)
+        self.socket.bind(address)
+        self._decoder: msgspec.msgpack.Decoder[T] = msgspec.msgpack.Decoder(message_type)
+
+    def ready(self) -> bool:
+        events: Any = self.socket.get(_EVENTS)
+        return bool(events & _READABLE)
+
+    def receive(self) -> tuple[T, memoryview | None]:
+        """Wait for a message, and return it with its payload, which is aligned and writable."""
+        frame = self.socket.recv(copy=False)
+        message = self._decoder.decode(frame.buffer)
+        if not frame.more:
+            return message, None
+        payload = self.socket.recv(copy=False).buffer
+        # A short frame lies at any offset in ZeroMQ's read buffer.
+        return message, memoryview(bytearray(payload)) if len(payload) < _SHARED_BYTES else payload
+
+    def close(self) -> None:
+        self.socket.close()
+
+
+def wait_for_any(*receivers: Receiver[Any], spin: bool) -> None:
+    """Return once one of the receivers has a message. Spinning saves the time of a wake-up."""
+    deadline = time.perf_counter() + SPIN_SECONDS
+    while spin and time.perf_counter() < deadline:
+        for receiver in receivers:
+            if receiver.ready():
+                return
+    zmq.zmq_poll([(receiver.socket, _READABLE) for receiver in receivers], -1)

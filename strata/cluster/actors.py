@@ -1,0 +1,80 @@
+"""The actors as the launcher sees them: calls that end in a result or in one clear error."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from pathlib import Path
+from typing import Any
+
+from stages.errors import StrataError
+from strata.cluster.errors import EngineError
+from strata.cluster.local_ray import actor_last_words
+
+_POLL_SECONDS = 0.1
+
+
+class Actor:
+    """`shell` is a plain class, so that it needs no Ray to be tested."""
+
+    def __init__(
+        self, title: str, folder: Path, shell: type, *arguments: Any, gpu_share: float = 0
+    ) -> None:
+        import ray
+
+        self._title, self._folder = title, folder
+        remote: Any = ray.remote(shell)
+        # One call runs for good, and the others must get past it.
+        placed = remote.options(num_cpus=1, num_gpus=gpu_share, max_concurrency=2)
+        self._handle = placed.remote(*arguments)
+        self.pid: int | None = None
+
+    def call(self, method: str, *arguments: Any) -> futures.Future[Any]:
+        result: futures.Future[Any] = futures.Future()
+        result.set_running_or_notify_cancel()
+
+        def finish(call: futures.Future[Any]) -> None:
+            if error := call.exception():
+                result.set_exception(self._explain(error))
+            else:
+                result.set_result(call.result())
+
+        getattr(self._handle, method).remote(*arguments).future().add_done_callback(finish)
+        return result
+
+    async def describe(self, timeout_seconds: float) -> dict[str, Any]:
+        """Return the actor's own account, or why it gives none."""
+        try:
+            async with asyncio.timeout(timeout_seconds):
+                return await asyncio.wrap_future(self.call("describe"))
+        except TimeoutError:
+            return {"pid": self.pid, "error": f"{self._title} does not answer"}
+        except StrataError as error:
+            return {"pid": self.pid, "error": str(error)}
+
+    def _explain(self, error: BaseException) -> StrataError:
+        from ray.exceptions import RayTaskError
+
+        if isinstance(error, RayTaskError):
+            if isinstance(error.cause, StrataError):
+                return type(error.cause)(f"{self._title}: {error.cause}")
+            return EngineError(f"{self._title}: internal error\n{error.traceback_str}")
+        if self.pid is None:
+            return EngineError(f"{self._title} could not start: {error}")
+        lost = f"{self._title} was lost: process {self.pid} crashed or was killed"
+        if words := actor_last_words(self._folder, self.pid):
+            return EngineError(f"{lost}. It last wrote:\n{words}")
+        return EngineError(f"{lost}, perhaps for lack of RAM")
+
+
+def gather(
+    calls: Sequence[futures.Future[Any]], on_wait: Callable[[], None] = lambda: None
+) -> list[Any]:
+    """Return all results, or raise the first error without waiting for the other calls."""
+    while True:
+        done, pending = futures.wait(calls, _POLL_SECONDS, futures.FIRST_EXCEPTION)
+        results = [call.result() for call in calls if call in done]
+        on_wait()
+        if not pending:
+            return results

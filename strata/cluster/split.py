@@ -1,0 +1,105 @@
+"""Where to cut the layers. Integers in, integers out."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import cache
+from itertools import accumulate, groupby, pairwise
+
+from msgspec import Struct
+
+Split = tuple[int, ...]  # the first layer of each stage but the first
+
+
+class Budget(Struct, frozen=True):
+    """What one stage may use."""
+
+    memory_name: str  # equal for stages that draw on the same memory
+    shared_bytes: int  # for all of those together
+    own_bytes: int  # for this stage alone
+    read_bytes_per_second: int
+
+
+class Costs(Struct, frozen=True, kw_only=True):
+    """What the parts of a model take: bytes held, and bytes read to decode a token."""
+
+    layer_bytes: tuple[int, ...]
+    layer_read_bytes: tuple[int, ...]
+    stage_bytes: tuple[int, ...]  # what each stage holds whichever layers it has
+    head_read_bytes: int
+
+
+class Pool(Struct, frozen=True):
+    """Neighbouring stages that draw on the same memory."""
+
+    stages: tuple[int, ...]
+    size_bytes: int
+
+
+def layer_ranges(split: Split, layers: int) -> list[range]:
+    return [range(first, end) for first, end in pairwise((0, *split, layers))]
+
+
+def pools_of(budgets: Sequence[Budget]) -> list[Pool]:
+    """Stages on one device that are not neighbours get fixed, equal parts of its memory."""
+    sharers = Counter(budget.memory_name for budget in budgets)
+    pools = []
+    for name, group in groupby(range(len(budgets)), lambda stage: budgets[stage].memory_name):
+        stages = tuple(group)
+        pools.append(Pool(stages, budgets[stages[0]].shared_bytes * len(stages) // sharers[name]))
+    return pools
+
+
+def needed_bytes(costs: Costs, split: Split) -> list[int]:
+    ranges = layer_ranges(split, len(costs.layer_bytes))
+    return [
+        fixed + sum(costs.layer_bytes[layers.start : layers.stop])
+        for fixed, layers in zip(costs.stage_bytes, ranges, strict=True)
+    ]
+
+
+def overfull_pool(needs: Sequence[int], budgets: Sequence[Budget]) -> Pool | None:
+    """Return a stage, or stages that share memory, whose needs do not fit."""
+    alone = [Pool((stage,), budget.own_bytes) for stage, budget in enumerate(budgets)]
+    for pool in (*pools_of(budgets), *alone):
+        if sum(needs[stage] for stage in pool.stages) > pool.size_bytes:
+            return pool
+    return None
+
+
+def allowed_bytes(needs: Sequence[int], budgets: Sequence[Budget]) -> list[int]:
+    """Give each stage what it needs, and an equal part of what its pool has left."""
+    allowed = []
+    for pool in pools_of(budgets):
+        spare = (pool.size_bytes - sum(needs[stage] for stage in pool.stages)) // len(pool.stages)
+        allowed += [min(needs[stage] + spare, budgets[stage].own_bytes) for stage in pool.stages]
+    return allowed
+
+
+def fastest_split(costs: Costs, budgets: Sequence[Budget]) -> Split | None:
+    """Return the split that fits and whose slowest stage is quickest, then its next slowest."""
+    layers, last = len(costs.layer_bytes), len(budgets) - 1
+    held = [0, *accumulate(costs.layer_bytes)]
+    read = [0, *accumulate(costs.layer_read_bytes)]
+    pool_of = {stage: pool for pool in pools_of(budgets) for stage in pool.stages}
+
+    @cache
+    def best(stage: int, first: int, taken_bytes: int) -> tuple[list[int], Split] | None:
+        """Return the times from this stage on, slowest first, and where these stages start."""
+        if stage > last:
+            return [], ()
+        budget, pool = budgets[stage], pool_of[stage]
+        options = []
+        for end in range(layers if stage == last else first + 1, layers - (last - stage) + 1):
+            need = costs.stage_bytes[stage] + held[end] - held[first]
+            if need > min(budget.own_bytes, pool.size_bytes - taken_bytes):
+                break
+            if rest := best(stage + 1, end, taken_bytes + need if stage + 1 in pool.stages else 0):
+                read_bytes = read[end] - read[first] + (stage == last) * costs.head_read_bytes
+                picoseconds = read_bytes * 10**12 // budget.read_bytes_per_second
+                options.append((sorted([picoseconds, *rest[0]], reverse=True), (first, *rest[1])))
+        return min(options, default=None)
+
+    found = best(0, 0, 0)
+    return found[1][1:] if found else None
