@@ -1,0 +1,20 @@
+"""GGUF files with a real model's shapes and quantization mix, and random weights.
+
+Speed depends on shapes, storage formats and expert routing, not on what a model has learnt, so
+such a file stands in for a download of tens of gigabytes. The same arguments give the same bytes,
+whatever the number of threads.
+
+What differs from the real files:
+
+* There is no tokenizer (token ids only) and no multi-token-prediction block.
+* Flash-Next's n-gram table is cut from 28.8 GB to about 1 GB. A token reads the same
+  number of rows from it.
+* Routing is close to a random function of the current token. It is uniform over the
+  experts unless ``--router-skew`` is given, and has none of real text's locality.
+* Large tensors are windows into a pool of random blocks, so the file compresses well.
+"""
+
+from strata.bench.synthetic.presets import PRESETS, Preset
+from strata.bench.synthetic.writer import write_gguf
+
+__all__ = ["PRESETS", "Preset", "write_gguf"]
