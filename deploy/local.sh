@@ -1,0 +1,82 @@
+#!/usr/bin/env bash
+# deploy/local.sh [MODEL] [flags]
+#
+# Makes .venv in the checkout, installs Strata there and runs `strata serve` with these arguments.
+# PYTHON names the interpreter that makes the environment.
+set -euo pipefail
+
+default_model=HuggingFaceTB/SmolLM2-360M-Instruct
+cpu_torch='torch==2.13.0+cpu'
+root=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
+venv=$root/.venv
+stamp=$venv/strata-installed
+
+fail() {
+  echo "error: $*" >&2
+  exit 1
+}
+
+make_environment() {
+  local candidates=(python3 python3.14 python3.13 python3.12 python3.11) python
+  [[ -z ${PYTHON:-} ]] || candidates=("$PYTHON")
+  for python in "${candidates[@]}"; do
+    if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+      echo "Making $venv" >&2
+      "$python" -m venv --clear "$venv" ||
+        fail "$python cannot make $venv. On Debian and Ubuntu it needs the package python3-venv."
+      return
+    fi
+  done
+  fail "Strata needs Python 3.11 or later, and found none among: ${candidates[*]}." \
+    "Install one, or name it in PYTHON."
+}
+
+pip_install() {
+  "$venv/bin/python" -m pip install --disable-pip-version-check "$@" >&2
+}
+
+# On Linux the default PyTorch brings several GB of CUDA libraries. A mirror may have the CPU build.
+install_cpu_torch() {
+  echo "No NVIDIA GPU: looking for PyTorch's CPU build" >&2
+  pip_install --quiet "$cpu_torch" 2>/dev/null ||
+    pip_install --retries 1 --extra-index-url https://download.pytorch.org/whl/cpu "$cpu_torch" ||
+    echo "It cannot be had, so the default build is installed instead" >&2
+}
+
+install() {
+  "$venv/bin/python" -m pip --version >/dev/null 2>&1 || make_environment
+  local torch
+  torch=$("$venv/bin/python" -m pip list --format=freeze 2>/dev/null | grep '^torch==' || true)
+  if [[ -n $extras && $torch == *+cpu ]]; then # the GPU came after the last install
+    "$venv/bin/python" -m pip uninstall --yes torch >&2
+  elif [[ -z $extras && -z $torch && $(uname) == Linux ]]; then
+    install_cpu_torch
+  fi
+  pip_install --editable "$root$extras" || fail "pip could not install Strata; its reason is above."
+}
+
+# Whether the arguments, a config file or the environment name a model. Whatever is wrong with them
+# is left for `strata serve` to report.
+names_model() {
+  "$venv/bin/python" -P - "$@" 2>/dev/null <<'PYTHON'
+import os, sys
+from strata.settings import SettingsError, resolve
+try:
+    settings = resolve(sys.argv[1:], os.environ).settings
+except SettingsError:
+    sys.exit(0)
+sys.exit(not (settings.model or settings.pack))
+PYTHON
+}
+
+extras=
+if [[ $(nvidia-smi -L 2>/dev/null) == GPU* ]]; then extras='[cuda]'; fi
+
+wanted="$root$extras $(cksum <"$root/pyproject.toml")"
+if [[ ! -x $venv/bin/python || ! -f $stamp || $(<"$stamp") != "$wanted" ]]; then
+  install
+  echo "$wanted" >"$stamp"
+fi
+
+names_model "$@" || set -- "$default_model" "$@"
+exec "$venv/bin/strata" serve "$@"
