@@ -27,15 +27,18 @@ class Config:
 
     def settle(self, name: str, value: Any, reason: str | None = None) -> Config:
         """Fills in an "auto" or overrules a value; `reason` completes "--name value is ..."."""
-        draft = self.draft()
+        draft = self._draft()
         draft.settle(name, value, reason)
         return self.ruled(draft)
 
     def for_model(self, spec: ModelSpec) -> Config:
         """Adds what the model's header says: its layers, its context and its n-gram table."""
-        return self.ruled(replace(self.draft(), spec=spec))
+        return self.ruled(replace(self._draft(), spec=spec))
 
-    def draft(self) -> Draft:
+    def noting(self, notice: str) -> Config:
+        return replace(self, notices=(*self.notices, notice))
+
+    def _draft(self) -> Draft:
         return Draft(self.requests, self.settings, list(self.changes), self.spec)
 
     def ruled(self, draft: Draft) -> Config:

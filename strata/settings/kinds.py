@@ -62,9 +62,12 @@ class Text(Kind):
     bare: str | None = None
 
     def parse(self, text: str) -> str:
-        if not text or not text.isprintable():
-            raise ValueError("printable text")
+        if not re.fullmatch(r"[^\x00-\x1f\ud800-\udfff]+", text):
+            raise ValueError("UTF-8 text without control characters")
         return text
+
+    def schema(self) -> dict[str, Any]:
+        return {"anyOf": [super().schema(), {"const": True}]} if self.bare else super().schema()
 
 
 class Secret(Kind):
@@ -139,7 +142,9 @@ class Number(Kind):
         whole = self.json_type == "integer"
         if not math.isfinite(number) or (whole and not number.is_integer()):
             raise ValueError(self.noun + " or auto" * self.auto)
-        return int(number) if whole else number
+        if whole:
+            return int(text if text.isdecimal() else number)  # a float would round a long seed
+        return number
 
     def clamp(self, value: Any) -> tuple[Any, str | None]:
         if value == AUTO or (self.zero and value == 0):

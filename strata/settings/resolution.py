@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from msgspec import structs
@@ -36,49 +35,50 @@ def resolve(
     defaults = Reader(values={name: flag.default for name, flag in FLAGS.items()})
     readers = (words, variables, read_file(file) if file else Reader(), defaults)
 
-    requests: dict[str, Request] = {}
-    for source, reader in zip(PRECEDENCE, readers, strict=True):
-        for name, value in reader.values.items():
-            requests.setdefault(name, Request(value, source))
+    requests = _merge(readers)
     settings = Settings(**{flag.field: requests[name].value for name, flag in FLAGS.items()})
     draft = Draft(requests, settings, [])
+    converted = [name for name in ("pack", "mtp") if _is_converted(draft[name])]
+    named = [name for name in MODEL_FLAGS if draft[name] and name not in converted]
+    if named:
+        _choose_model(draft, named[0])
     notices = [notice for reader in readers for notice in reader.notices]
-    notices += _choose_model(draft, requests)
-    shown = hide_secrets(argv if command_line is None else command_line)
-    config = Config(settings=settings, argv=shown, requests=requests, notices=tuple(notices))
+    notices += [_converted_notice(draft, name) for name in converted]
+    shown = hide_secrets(argv if command_line is None else command_line, settings.api_key)
+    config = Config(settings=settings, argv=shown, requests=draft.requests, notices=tuple(notices))
     return config.ruled(draft)
 
 
-def _choose_model(draft: Draft, requests: dict[str, Request]) -> list[str]:
-    """Sets `model` from whichever flag names it. Returns notices on converted folders."""
-    converted = [name for name in ("pack", "mtp") if _is_converted(draft[name])]
-    named = [name for name in MODEL_FLAGS if draft[name] and name not in converted]
-    named.sort(key=lambda name: PRECEDENCE.index(requests[name].source))
-    model = draft[named[0]] if named else None
-    notices = [
-        f"--{name} {draft[name]} holds no GGUF or safetensors file, and folders converted for the "
-        "C++ engine are not read; "
-        + (
-            f"the model is {model}"
-            if model and name == "pack"
-            else "download the GGUF that it was made from, and name that instead"
-        )
-        for name in converted
-    ]
-    if named:
-        for name in MODEL_FLAGS:
-            if draft[name] not in (None, model):
-                winner = "MODEL" if named[0] == "model" else f"--{named[0]}"
-                loser = model if name == "model" else None
-                if requests[name].source == requests[named[0]].source:
-                    draft.adjust(name, loser, f"overruled by {winner}")
-                else:  # plain precedence
-                    draft.settings = structs.replace(draft.settings, **{name: loser})
-                    requests[name] = Request(None, "default")
-        if not draft.given("model"):
-            requests["model"] = replace(requests[named[0]])
+def _merge(readers: Sequence[Reader]) -> dict[str, Request]:
+    requests: dict[str, Request] = {}
+    for source, reader in zip(PRECEDENCE, readers, strict=True):
+        # The ways to name the model count as one setting, so they come from one source.
+        outranked = MODEL_FLAGS if requests.keys() & MODEL_FLAGS and source != "default" else ()
+        for name, value in reader.values.items():
+            if name not in outranked:
+                requests.setdefault(name, Request(value, source))
+    return requests
+
+
+def _choose_model(draft: Draft, winner: str) -> None:
+    model, reason = draft[winner], f"overruled by {'MODEL' if winner == 'model' else '--native'}"
+    if draft.given("model"):
+        draft.adjust("model", model, reason)
+    else:
+        draft.requests = {**draft.requests, "model": draft.requests[winner]}
         draft.settings = structs.replace(draft.settings, model=model)
-    return notices
+    if draft["pack"] != model:
+        draft.adjust("pack", None, reason)
+
+
+def _converted_notice(draft: Draft, name: str) -> str:
+    remedy = "download the GGUF that it was made from, and name that instead"
+    if name == "pack" and draft["model"]:
+        remedy = f"the model is {draft['model']}"
+    return (
+        f"--{name} {draft.requests[name].value} holds no GGUF or safetensors file, and folders "
+        f"converted for the C++ engine are not read; {remedy}"
+    )
 
 
 def _is_converted(name: str | None) -> bool:

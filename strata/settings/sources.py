@@ -56,10 +56,12 @@ class Reader:
         self, argv: Sequence[str], *, lenient: bool = False, others: Sequence[str] = ()
     ) -> None:
         """`lenient` passes over unknown flags with a notice; `others` are the command's own."""
-        words = deque(word for word in argv if word != "--serve")
+        words = deque(argv)
         while words:
             word = words.popleft()
             option = word.partition("=")[0]
+            if word == "--serve":  # the C++ engine's name for the command
+                continue
             if option in OPTIONS:
                 self.put(OPTIONS[option], option, self._text(word, words))
             elif not word.startswith("-"):
@@ -107,12 +109,12 @@ class Reader:
                 self.notice(f"{name} is empty, so counts as not set")
 
 
-def hide_secrets(argv: Sequence[str]) -> tuple[str, ...]:
+def hide_secrets(argv: Sequence[str], api_key: str | None) -> tuple[str, ...]:
     secret = [option for option, flag in OPTIONS.items() if isinstance(flag.kind, Secret)]
     shown = []
     for previous, word in zip(["", *argv], argv, strict=False):
         option, equals, _ = word.partition("=")
-        if previous in secret:
+        if previous in secret or word == api_key:
             word = HIDDEN
         elif equals and option in secret:
             word = f"{option}={HIDDEN}"

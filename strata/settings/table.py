@@ -1,4 +1,4 @@
-"""The table of settings. A field here is a flag, a variable, a config key and a line of the help."""
+"""The table of settings: each field is a flag, a variable, a config key and a line of help."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -25,13 +25,14 @@ from strata.settings.kinds import (
 Auto = Literal["auto"]
 
 SAMPLING = Numbers(
-    temperature=Number(0, 2),
+    temperature=Number(0, 100),
     top_k=Whole(0),
-    top_p=Number(0.01, 1),
+    top_p=Number(0, 1),
     min_p=Number(0, 1),
     presence_penalty=Number(-2, 2),
     frequency_penalty=Number(-2, 2),
-    repetition_penalty=Number(0.01, 2),
+    repetition_penalty=Number(0.01, 100),
+    seed=Whole(-1),
 )
 
 
@@ -49,10 +50,6 @@ class Flag:
     @property
     def field(self) -> str:
         return self.name.replace("-", "_")
-
-    @property
-    def variable(self) -> str:
-        return f"STRATA_{self.field.upper()}"
 
     def public(self, value: Any) -> Any:
         """The value as a log or a client may see it."""

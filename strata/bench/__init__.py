@@ -1,0 +1,1 @@
+"""Times a model through the HTTP API."""

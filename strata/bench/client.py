@@ -1,0 +1,139 @@
+"""A small blocking HTTP client, so that little but the server is timed."""
+
+from __future__ import annotations
+
+import http.client
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec import Struct
+
+from stages.errors import StrataError
+from strata.settings import SettingsError
+
+T = TypeVar("T")
+
+SILENCE_SECONDS = 600
+
+
+class BenchError(StrataError):
+    """The server could not be started or timed."""
+
+
+class Model(Struct):
+    id: str
+    max_model_len: int
+    vocab_size: int
+
+
+class Stage(Struct):
+    device: str
+    decode_windows: int
+    decode_seconds: float
+    device_name: str
+
+
+class Timings(Struct, frozen=True):
+    """The server's own figures."""
+
+    prompt_per_second: float
+    predicted_per_second: float
+
+
+class Reply(Struct):
+    """Times are on the client's `time.perf_counter`."""
+
+    sent: float
+    arrivals: list[float]  # one for each token
+    timings: Timings
+
+
+class _Choice(Struct):
+    token_ids: list[int]
+
+
+class _Error(Struct):
+    message: str
+
+
+class _Event(Struct):
+    choices: list[_Choice] = []
+    timings: Timings | None = None
+    error: _Error | None = None
+
+
+class _Models(Struct):
+    data: tuple[Model]
+
+
+class _Stages(Struct):
+    stages: list[Stage]
+
+
+class Client:
+    def __init__(self, url: str, api_key: str | None) -> None:
+        try:
+            parts = urlsplit(url)
+            secure = {"http": False, "https": True}[parts.scheme]
+            if not parts.hostname or parts.username or parts.port == 0:
+                raise ValueError
+        except (KeyError, ValueError):
+            raise SettingsError("--url needs an address such as http://127.0.0.1:8080") from None
+        self._connect = http.client.HTTPSConnection if secure else http.client.HTTPConnection
+        self._address = parts.netloc
+        self._prefix = parts.path.rstrip("/").removesuffix("/v1")
+        self._headers = {"Content-Type": "application/json"}
+        if api_key:
+            self._headers["Authorization"] = f"Bearer {api_key}"
+
+    def model(self) -> Model:
+        return self._get("/v1/models", _Models).data[0]
+
+    def stages(self) -> list[Stage]:
+        return self._get("/v1/stages", _Stages).stages
+
+    def config(self) -> dict[str, Any]:
+        return self._get("/v1/config", dict[str, Any])
+
+    def complete(self, prompt: list[int], tokens: int, sampling: Mapping[str, float]) -> Reply:
+        fixed = {"stream": True, "ignore_eos": True, "return_token_ids": True}
+        body = msgspec.json.encode({"prompt": prompt, "max_tokens": tokens, **sampling, **fixed})
+        sent = time.perf_counter()
+        with self._open("/v1/completions", body) as response:
+            lines = [(time.perf_counter(), line) for line in response]  # parsed once off the clock
+            events = [
+                (moment, msgspec.json.decode(line.removeprefix(b"data: "), type=_Event))
+                for moment, line in lines
+                if line.startswith(b"data: {")
+            ]
+        arrivals = [moment for moment, e in events for c in e.choices for _ in c.token_ids]
+        last = events[-1][1] if events else _Event()
+        if last.timings is None or len(arrivals) != tokens:
+            cause = f": {last.error.message}" if last.error else ""
+            raise BenchError(f"the reply ended after {len(arrivals)} of {tokens} tokens{cause}")
+        return Reply(sent, arrivals, last.timings)
+
+    def _get(self, path: str, kind: type[T]) -> T:
+        with self._open(path) as response:
+            return msgspec.json.decode(response.read(), type=kind)
+
+    @contextmanager
+    def _open(self, path: str, body: bytes | None = None) -> Iterator[http.client.HTTPResponse]:
+        place = f"{self._address}{self._prefix}{path}"
+        try:
+            with closing(self._connect(self._address, timeout=SILENCE_SECONDS)) as connection:
+                method = "GET" if body is None else "POST"
+                connection.request(method, self._prefix + path, body, self._headers)
+                response = connection.getresponse()
+                if response.status != 200:
+                    said = " ".join(response.read(500).decode(errors="replace").split())
+                    raise BenchError(f"{place} answered {response.status}: {said}")
+                yield response
+        except (OSError, UnicodeError, http.client.HTTPException) as error:
+            raise BenchError(f"no answer from {place}: {error}") from None
+        except msgspec.DecodeError as error:
+            raise BenchError(f"{place} does not answer as Strata does: {error}") from None
