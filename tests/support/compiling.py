@@ -1,0 +1,62 @@
+"""Compiles a model's GPU kernels for a card that need not be there.
+
+    python -m tests.support.compiling MODEL CAPABILITY [FORMAT...]
+
+prints a JSON line for each kernel. Triton's interpreter must be off.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from stages.kernels.gpu import GpuKernels
+from stages.kernels.gpu.launch import Launcher
+from tests.support.pipeline import Pipeline
+
+
+class AbsentCard:
+    """As much of a Triton driver as compiling needs."""
+
+    def __init__(self, capability):
+        self._target = GPUTarget("cuda", capability, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return self._target
+
+
+def compiling_kernels(capability):
+    """Return a backend that launches nothing, and the list that its compiled kernels go to."""
+    triton.runtime.driver.set_active(AbsentCard(capability))
+    kernels, compiled = GpuKernels(torch.device("cpu"), divmod(capability, 10)), []
+    launch = Launcher.__call__
+
+    def compile_only(self, *args, **constants):
+        self._compile_only = True
+        kernel = launch(self, *args, **constants)
+        if isinstance(kernel, triton.compiler.CompiledKernel) and kernel not in compiled:
+            compiled.append(kernel)
+
+    Launcher.__call__ = compile_only
+    return kernels, compiled
+
+
+def main(model, capability):
+    kernels, compiled = compiling_kernels(int(capability))
+    Pipeline(Path(model), kernels=kernels, exact=False, context=64)
+    for kernel in compiled:
+        name = f"{kernel.src.fn.__module__}.{kernel.name}"
+        print(json.dumps({"name": name, "shared": kernel.metadata.shared}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
