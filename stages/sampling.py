@@ -109,7 +109,7 @@ def rules_for(admission: Admission, vocab: int) -> Rules:
         repetition_penalty=_bounded(asked.repetition_penalty),
         presence_penalty=_bounded(asked.presence_penalty),
         frequency_penalty=_bounded(asked.frequency_penalty),
-        top_k=asked.top_k if 0 < asked.top_k < vocab else 0,
+        top_k=asked.top_k if 0 < asked.top_k < vocab and not greedy else 0,
         alternatives=-1 if asked.logprobs is None else min(asked.logprobs, MAX_TOP_LOGPROBS, vocab),
         prompt_tokens=admission.prompt_tokens,
         biased=bool(asked.logit_bias),

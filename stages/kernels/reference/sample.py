@@ -28,7 +28,7 @@ class Rules(NamedTuple):
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    top_k: int = 0  # 0: off
+    top_k: int = 0  # 0: off, as it is when greedy
     alternatives: int = -1  # -1: no log-probabilities at all
     prompt_tokens: int = 0
     biased: bool = False
