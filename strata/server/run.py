@@ -20,10 +20,11 @@ from strata.hub import locate_model
 from strata.server.app import make_app, make_loading_app
 from strata.server.core import Core
 from strata.server.listener import bind, listening, listening_aside
-from strata.server.request import ServedModel
-from strata.server.terminal import print_reply, terminal_request
+from strata.server.request import Request, ServedModel
+from strata.server.terminal import print_reply, read_prompt
 from strata.settings import Config
 from strata.text.model import text_model_from_folder, text_model_from_gguf
+from strata.text.sampling import SamplingOptions
 
 OnSettled = Callable[[Config], None]
 
@@ -54,8 +55,10 @@ def generate_reply(
     """Streams one reply to stdout. `raw` skips the chat template."""
     with _sigterm_interrupts():
         checkpoint, config, model = _open_model(config, console)
-        request = terminal_request(
-            model.text, prompt, max_tokens=max_tokens, temperature=temperature, seed=seed, raw=raw
+        request = Request(
+            prompts=[read_prompt(model.text, prompt, raw)],
+            max_tokens=max_tokens,
+            sampling=SamplingOptions(temperature=temperature, seed=seed).chosen(),
         )
         model.prepare(request)  # a bad prompt fails here, before the weights load
         with start_engine(checkpoint, config, console, on_settled) as engine:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from contextlib import aclosing
 
-import msgspec
 from rich.console import Console
 
 from strata.server.core import Core
@@ -14,28 +13,10 @@ from strata.server.request import Chat, Prompt, Request
 from strata.text.errors import RequestError
 from strata.text.model import TextModel
 from strata.text.reasoning import THINK_CLOSE, THINK_OPEN
-from strata.text.sampling import check_sampling
 
 
-def terminal_request(
-    text: TextModel,
-    prompt: str,
-    *,
-    max_tokens: int | None,
-    temperature: float | None,
-    seed: int | None,
-    raw: bool,
-) -> Request:
-    if max_tokens is not None and max_tokens < 1:
-        raise RequestError(f"--max-tokens must be at least 1, not {max_tokens}")
-    try:
-        sampling = check_sampling({"temperature": temperature, "seed": seed})
-    except msgspec.ValidationError as error:
-        raise RequestError(f"--temperature {temperature} is out of range: {error}") from None
-    return Request(prompts=[_prompt(text, prompt, raw)], max_tokens=max_tokens, sampling=sampling)
-
-
-def _prompt(text: TextModel, prompt: str, raw: bool) -> Prompt:
+def read_prompt(text: TextModel, prompt: str, raw: bool) -> Prompt:
+    """A user's turn if the model has a chat template, else text to continue, else token ids."""
     if text.tokenizer is None:
         words = re.findall(r"[^\s,\[\]]+", prompt)
         if not all(re.fullmatch("[0-9]{1,18}", word) for word in words):
