@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from msgspec import Meta
 
+from stages.errors import ModelError
 from stages.weights.description import (
     Description,
     Index,
@@ -106,25 +107,26 @@ class FolderDescription(Description):
         super().__init__(path, find_family(path, "model_type", model_type), values)
         tied = self.get("tie_word_embeddings", bool, False)
         for section in ("text_config", "rope_parameters", "rope_scaling"):
-            values |= self.get(section, dict[str, Any], {})
+            entries = self.get(section, dict[str, Any], {})
+            if "type" in entries:  # the older name
+                values["rope_type"] = entries["type"]
+            values |= entries
         self.may_tie = tied or self.get("tie_word_embeddings", bool, False)
-        self.rope_key = "rope_type" if "rope_type" in values else "type"
         self._refuse_unsupported()
 
     def _refuse_unsupported(self) -> None:
         if quantization := self.get("quantization_config", dict[str, Any], {}):
             method = str(quantization.get("quant_method", "an unnamed method"))
-            self.require(
-                False,
-                f"the weights are quantized with {method.upper()!r:.40}, which Strata does not "
-                "read. Use a GGUF of the model, or its unquantized checkpoint",
+            raise ModelError(
+                f"{self.path}: the weights are quantized with {method.upper()!r:.40}, which Strata "
+                "does not read. Use a GGUF of the model, or its unquantized checkpoint"
             )
         self.only("hidden_act", "silu", "swish")
         self.only("attention_bias", False)
         self.only("mlp_bias", False)
         self.only("sliding_window", 0)
         self.only("rope_interleaved", False)
-        self.only(self.rope_key, "default", "linear", "llama3")
+        self.only("rope_type", "default", "linear", "llama3")
         self.only("mrope_interleaved", True)
         self.only("attn_output_gate", True)
         self.only("indexer_kv_heads", 1)
@@ -157,7 +159,7 @@ class FolderDescription(Description):
         return int(head_dim * self.real("partial_rotary_factor", default))
 
     def rope_divisors(self, frequencies: Floats) -> Floats | float:
-        kind = self.get(self.rope_key, str, "default")
+        kind = self.get("rope_type", str, "default")
         if kind != "llama3":
             return self.real("factor") if kind == "linear" else 1.0
         low, high = self.real("low_freq_factor"), self.real("high_freq_factor")
@@ -234,6 +236,9 @@ def _take(source: FolderDescription, tensor: Tensor, spec: ModelSpec) -> Stored:
         if names := _numbered(inventory, pattern)[: tensor.shape[0]]:
             inventory.peek(pattern.format(min(len(names), tensor.shape[0] - 1)))  # names a gap
             return Stored(tensor, inventory.take_parts(names, tensor))
+    if tensor.role in _FUSED and name not in inventory.left:  # report it as it is published
+        fused_names = _FUSED[tensor.role][1]
+        name = source.prefix(tensor.layer) + fused_names[1 if source.family.multipliers else 0]
     convert = _conversion(tensor, source.family.qwen)
     return Stored(tensor, (inventory.take(name, tensor.shape),), convert=convert)
 

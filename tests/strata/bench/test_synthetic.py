@@ -1,0 +1,66 @@
+import hashlib
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from stages.errors import ModelError
+from stages.weights.checkpoint import open_checkpoint
+from strata.bench.synthetic import PRESETS, write_gguf
+from strata.bench.synthetic.tensors import list_tensors
+from tests.support.weights import decode
+
+TINY = PRESETS["qwen3.6-35b-a3b"].tiny()
+
+
+def digest(path):
+    return hashlib.sha256(path.read_bytes()).digest()
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_files_open_with_weights_of_a_sane_size(tmp_path, name):
+    write_gguf(tmp_path / "m.gguf", PRESETS[name].tiny(), threads=2)
+    checkpoint = open_checkpoint(tmp_path / "m.gguf")
+    for matrix in ("blk.0.attn_qkv", "blk.3.attn_q", "blk.7.ffn_up_exps", "output"):
+        deviation = decode(checkpoint.matrix(matrix)).std()
+        assert deviation == pytest.approx(checkpoint.spec.width**-0.5, rel=0.1)
+    assert np.all(checkpoint.vector("blk.0.ssm_a") < 0)
+
+
+def test_full_size_matches_the_published_file():
+    tensors = list_tensors(PRESETS["qwen3.6-35b-a3b"])
+    header_bytes = 22_134_528_992 - sum(tensor.nbytes for tensor in tensors)
+    assert len(tensors) == 733 and 10e6 < header_bytes < 12e6
+    assert len(list_tensors(PRESETS["qwen3.8-flash-next"])) == 1224
+
+
+def test_bytes_follow_the_seed_and_not_the_threads(tmp_path):
+    path, digests = tmp_path / "m.gguf", []
+    for seed, threads in [(1, 1), (1, 3), (2, 3)]:
+        write_gguf(path, TINY, seed=seed, threads=threads)
+        digests.append(digest(path))
+    assert digests[0] == digests[1] != digests[2]
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_same_bytes_as_the_tool_behind_the_baselines(shared, tmp_path):
+    name, ours, theirs = "qwen3.8-flash-next", tmp_path / "a.gguf", tmp_path / "b.gguf"
+    tool = [sys.executable, shared / "tools/synthetic_gguf.py", name, theirs, "--tiny"]
+    subprocess.run([*tool, "--seed", "5", "--router-skew", "0.35"], check=True)
+    write_gguf(ours, PRESETS[name].tiny(), seed=5, router_skew=0.35, threads=2)
+    assert digest(ours) == digest(theirs)
+
+
+def test_what_cannot_be_written(tmp_path, monkeypatch):
+    for path in (tmp_path, tmp_path / "absent/m.gguf"):
+        with pytest.raises(ModelError, match="cannot be written"):
+            write_gguf(path, TINY)
+    with pytest.raises(ModelError, match="router skew"):
+        write_gguf(tmp_path / "m.gguf", TINY, router_skew=float("nan"))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**9))
+    with pytest.raises(ModelError, match=r"needs 22\.1 GB, and 1\.0 GB are free"):
+        write_gguf(tmp_path / "m.gguf", PRESETS["qwen3.6-35b-a3b"])
+    assert not list(tmp_path.iterdir())
