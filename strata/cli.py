@@ -5,6 +5,7 @@ import math
 import os
 import sys
 from collections import Counter
+from io import TextIOWrapper
 from typing import Annotated, Any
 
 import typer
@@ -12,7 +13,7 @@ from rich.console import Console
 from typer import Option
 from typer.core import TyperCommand
 
-from stages.errors import StrataError
+from stages.errors import ModelError, StrataError
 from strata.settings import Config, SettingsError, reference, resolve
 from strata.settings.report import Report, print_line
 
@@ -134,11 +135,12 @@ def _with_local_model(config: Config) -> Config:
         return config
     from strata.hub import find_local_model
 
-    path = find_local_model(config.settings.model)
+    try:
+        path = find_local_model(config.settings.model)
+    except ModelError as error:  # the settings may be meant for another machine
+        return config.noting(f"nothing is checked against the model. {error}")
     if path is None:
-        return config.noting(
-            f"{config.settings.model} is not on this machine, so nothing is checked against it"
-        )
+        return config.noting("nothing is checked against the model, which is not downloaded yet")
     from stages.weights.checkpoint import open_checkpoint
 
     return config.for_model(open_checkpoint(path).spec)
@@ -193,6 +195,8 @@ def bench(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does, in any locale
     words = sys.argv[1:]
     if "--serve" in words and words[0] not in typer.main.get_group(app).commands:
         words = ["serve", *words]

@@ -34,7 +34,7 @@ class Stage(Struct):
     device: str
     decode_windows: int
     decode_seconds: float
-    device_name: str
+    device_model: str
 
 
 class Timings(Struct, frozen=True):

@@ -62,7 +62,7 @@ def _time(client: Client, workload: Workload, console: Console, launch: float | 
             results.append(CaseResult(case, _medians(runs[1:]), runs[1:]))
     return Result(
         model=model.id,
-        devices=[f"{stage.device_name} ({stage.device})" for stage in client.stages()],
+        devices=[f"{stage.device_model} ({stage.device})" for stage in client.stages()],
         sampling=workload.sampling,
         launch_to_first_token_seconds=None if launch is None else first.arrivals[0] - launch,
         cases=results,

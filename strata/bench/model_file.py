@@ -24,7 +24,7 @@ def provide_synthetic(
     if not model.endswith(".gguf"):
         raise SettingsError(f"--synthetic writes MODEL, which must end in .gguf, not {model!r}")
     preset = PRESETS[preset_name].tiny() if tiny else PRESETS[preset_name]
-    path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's raises on ~nobody)
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's own raises on an unknown user)
     stamp_path = Path(f"{path}.stamp")
 
     def stamp() -> bytes:

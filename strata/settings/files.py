@@ -15,7 +15,7 @@ from strata.settings.kinds import Numbers, Secret, Text, as_text
 from strata.settings.sources import Reader
 from strata.settings.table import FLAGS, SAMPLING, SPELLINGS, Flag
 
-MAX_FILE_BYTES = 1 << 20
+MAX_FILE_CHARACTERS = 1 << 20
 JSON_KEYS = {
     "gpu": "devices",
     "layer_split": "layer-split",
@@ -41,16 +41,19 @@ def read_file(name: str) -> Reader:
         raise reader.error(f"not valid {'JSON' if is_json else 'TOML'}: {error}") from None
     if "config" in reader.values:
         raise reader.error("a config file cannot name another")
+    if not reader.values:
+        reader.notice("holds no settings")
     return reader
 
 
 def _text(reader: Reader, name: str) -> str:
     try:
-        with Path(expanduser(name)).open("rb") as file:  # noqa: PTH111 (Path's raises on ~nobody)
-            data = file.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise reader.error("too large for a config file, which holds at most 1 MiB")
-        return data.decode("utf-8-sig")
+        path = Path(expanduser(name))  # noqa: PTH111 (Path's own raises on an unknown user)
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_FILE_CHARACTERS + 1)
+        if len(text) > MAX_FILE_CHARACTERS:
+            raise reader.error("too large for a config file, which holds at most 1 MiB of text")
+        return text
     except OSError as error:
         raise reader.error(f"cannot read the config file: {error.strerror}") from None
     except UnicodeDecodeError:

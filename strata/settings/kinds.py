@@ -63,7 +63,7 @@ class Text(Kind):
 
     def parse(self, text: str) -> str:
         if not re.fullmatch(r"[^\x00-\x1f\ud800-\udfff]+", text):
-            raise ValueError("UTF-8 text without control characters")
+            raise ValueError("some UTF-8 text, without control characters")
         return text
 
     def schema(self) -> dict[str, Any]:
@@ -183,7 +183,7 @@ class Port(Whole):
 
 class Devices(Kind):
     metavar = "LIST"
-    range = "GPU numbers, cuda:N or cpu; auto"
+    range = "GPU numbers, cuda:N, cpu, xpu:N or mps; auto"
 
     def parse(self, text: str) -> tuple[str, ...] | str:
         if text.lower() == AUTO:
@@ -191,7 +191,7 @@ class Devices(Kind):
         return tuple(self._device(word.strip()) for word in text.lower().split(","))
 
     def _device(self, word: str) -> str:
-        if word == "cpu":
+        if re.fullmatch(r"cpu|mps|xpu(:\d{1,4})?", word):
             return word
         gpu = re.fullmatch(r"cuda|(?:cuda:)?(\d{1,4})", word)
         if not gpu:

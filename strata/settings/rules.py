@@ -70,7 +70,7 @@ def match_split_to_devices(draft: Draft) -> None:
     if AUTO not in (devices, split) and len(split) + 1 != len(devices):
         raise SettingsError(
             f"--layer-split {as_text(split)} makes {len(split) + 1} stages, "
-            f"but --devices {as_text(devices)} has {len(devices)}"
+            f"but --devices {as_text(devices)} has {len(devices)}; name one device a stage"
         )
 
 
@@ -106,7 +106,8 @@ def fit_row_cache(draft: Draft) -> None:
     if draft.spec is None:
         return
     if draft.spec.ngram is None:
-        draft.settle("ple-row-cache", 0, "without effect on a model with no n-gram table")
+        reason = "without effect on a model with no n-gram table"
+        draft.settle("ple-row-cache", 0, reason if draft.given("ple-row-cache") else None)
         return
     rows = sum(draft.spec.ngram.head_sizes)
     if draft["ple-row-cache"] != AUTO and draft["ple-row-cache"] > rows:

@@ -104,6 +104,10 @@ def test_bad_files(load, name, data, message):
     assert "hunter2" not in str(error.value)
 
 
+def test_an_empty_file_is_not_silent(load):
+    assert load("c.toml", "").notices[0].endswith("holds no settings")
+
+
 def test_a_missing_file(tmp_path):
     with pytest.raises(SettingsError, match=r"none\.toml: cannot read .*No such file"):
         resolve(["--config", str(tmp_path / "none.toml")], {})

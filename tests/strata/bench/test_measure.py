@@ -1,0 +1,124 @@
+import json
+from collections import Counter
+from dataclasses import dataclass, field
+
+import psutil
+import pytest
+
+from strata.bench.cases import Case
+from strata.bench.client import Reply, Stage, Timings
+from strata.bench.measure import figures
+from strata.server.app import make_app
+from strata.server.core import Core
+from strata.server.listener import bind, listening_aside
+from strata.server.request import ServedModel
+from strata.settings import resolve
+from strata.text.model import text_model_from_gguf
+from tests.support.cli import strata
+from tests.support.scripted import DIE, ScriptedEngine
+
+
+@dataclass
+class CountingEngine(ScriptedEngine):
+    script: list = field(default_factory=lambda: [1] * 200)
+
+    async def stages(self):
+        windows = sum(job.max_tokens - 1 for job in self.jobs)
+        counters = {"decode_windows": windows, "decode_seconds": windows / 1000}
+        return {"stages": [{"device": "cpu", "device_model": "[red]Chip", **counters}] * 2}
+
+
+@pytest.fixture
+def server(tmp_path):
+    """The real front end over a scripted engine: its engine, and the flags that reach it."""
+    engine = CountingEngine(resolve(["--api-key", "hunter2"], {}))
+    model = ServedModel("m", text_model_from_gguf(tmp_path / "m.gguf", {}), 1000, 512, {})
+    with (
+        bind("127.0.0.1", 0) as listener,
+        listening_aside(make_app(Core(engine, model), on_loopback=True), listener),
+    ):
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        yield engine, ("--url", url, "--api-key", "hunter2")
+
+
+def test_the_default_workload(server):
+    engine, flags = server
+    code, out, _ = strata("bench", *flags, "--json")
+    assert code == 0 and "hunter2" not in out
+    result = json.loads(out)
+    shapes = Counter((len(job.prompt), job.max_tokens) for job in engine.jobs)
+    assert shapes == {(2, 1): 1, (2, 129): 6, (511, 1): 6}
+    assert len({tuple(job.prompt) for job in engine.jobs[-6:]}) == 6
+    for job in engine.jobs:
+        assert (job.sampling.temperature, job.sampling.top_k, job.sampling.top_p) == (1, 20, 0.95)
+    decode, prompt = result["cases"]
+    assert len(decode["runs"]) == 5
+    assert decode["median"]["stages_ms"] == pytest.approx(2)
+    assert decode["median"]["server_tokens_per_second"] == pytest.approx(100)
+    speeds = sorted(run["tokens_per_second"] for run in prompt["runs"])
+    assert prompt["median"]["tokens_per_second"] == speeds[2]
+    assert "4,096 is cut to prompt of 511" in result["notices"][0]
+
+
+def test_chosen_cases_in_a_table(server):
+    engine, flags = server
+    options = "--depth 0,600 --prompt-tokens 8,16 --decode-tokens 100 --repeats 1 --greedy"
+    code, out, _ = strata("bench", *flags, *options.split())
+    assert code == 0 and "m on [red]Chip (cpu), [red]Chip (cpu)" in out
+    assert all(case in out for case in ("at depth 411", "prompt of 8", "prompt of 16"))
+    assert {job.sampling.temperature for job in engine.jobs} == {0}
+
+
+def test_faults_of_the_server_are_named(server):
+    engine, flags = server
+    assert "answered 401" in strata("bench", *flags[:2]).err
+    engine.script = [1, 1, DIE]
+    code, _, err = strata("bench", *flags)
+    assert code == 1 and "after 2 of 129 tokens" in err and "stage 1 was lost" in err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("m --prompt-tokens 4,096", "needs whole numbers"),
+        ("m --depth -1", "needs whole numbers"),
+        ("m --prompt-tokens 0 --decode-tokens 0", "nothing to time"),
+        ("m --tiny", "need --synthetic"),
+        ("m.gguf --synthetic huge", "needs one of qwen"),
+        ("--url ftp://127.0.0.1", "--url needs an address"),
+        ("--url http://127.0.0.1:0 --prefill 8", "--prefill cannot change the running server"),
+    ],
+)
+def test_wrong_options(words, message):
+    code, _, err = strata("bench", *words.split())
+    assert code == 2 and message in err
+
+
+def test_figures():
+    reply = Reply(10.0, [10.5, 10.51, 10.52], Timings(300, 110))
+    before = [Stage("cpu", 10, 1.0, "a"), Stage("cpu", 10, 2.0, "b")]
+    after = [Stage("cpu", 12, 1.008, "a"), Stage("cpu", 12, 2.010, "b")]
+    decode = figures(Case("decode", 100, 2), reply, before, after)
+    assert (decode.tokens_per_second, decode.first_token_ms) == pytest.approx((100, 500))
+    assert (decode.stages_ms, decode.outside_ms) == pytest.approx((9, 1))
+    prompt = figures(Case("prompt", 100), reply, before, before)
+    assert (prompt.tokens_per_second, prompt.server_tokens_per_second) == (200, 300)
+
+
+def test_a_synthetic_model_on_the_real_engine(tmp_path):
+    children = set(psutil.Process().children(recursive=True))
+    options = (
+        "--synthetic qwen3.6-35b-a3b --tiny --devices cpu --max-context 16 --json "
+        # Flags that users of the C++ engine bring, none of which may stop the server.
+        "--spec 4 --mtp --resident-experts --vram-reserve-mib 700 --kv int8 --pipeline-windows 3 "
+        "--adapt-async 1 --remote-expert-opt --batch 4 --batch-groups 2 --batch-mtp --prefill 4096"
+    )
+    code, out, err = strata(
+        "bench", tmp_path / "m.gguf", *options.split(), "--decode-tokens", "4", "--repeats", "1"
+    )
+    assert code == 0, err
+    result = json.loads(out)
+    assert [entry["case"]["prompt_tokens"] for entry in result["cases"]] == [2, 15]
+    assert result["launch_to_first_token_seconds"] > 0 < result["cases"][0]["median"]["stages_ms"]
+    assert "lacks drafts" in result["config"]["settings"]["spec"]["reason"]
+    assert set(psutil.Process().children(recursive=True)) <= children
