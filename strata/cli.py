@@ -24,10 +24,6 @@ class Command(TyperCommand):
     allow_extra_args = True
     ignore_unknown_options = True
 
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        ctx.meta["words"] = list(args)
-        return super().parse_args(ctx, args)
-
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return ["[MODEL]", "[OPTIONS]", "[SETTINGS]"]
 
@@ -54,12 +50,12 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 def _resolve(ctx: typer.Context) -> Config:
-    words = ctx.meta["words"]
+    words = sys.argv[1:]
     own = [name for option in ctx.command.get_params(ctx) for name in option.opts]
     for name, count in Counter(word.partition("=")[0] for word in words).items():
         if name in own and count > 1:
             print_line(Console(stderr=True), f"notice: {name} is given twice; the last counts")
-    command_line = ["strata", str(ctx.info_name), *words]
+    command_line = ["strata", *words]
     return resolve(ctx.args, os.environ, command_line=command_line, command_flags=own)
 
 

@@ -92,7 +92,8 @@ def test_serve_reports_at_the_start(calls, words):
     [((config, _, _), _)] = calls
     assert (code, out, config.settings.model) == (0, "", "m")
     lines = err.splitlines()
-    assert lines[0].startswith("argv: strata serve") and lines[1].startswith("effective config")
+    assert lines[0] == f"argv: strata {words} --pipeline-windows 3"
+    assert lines[1].startswith("effective config")
     assert "--pipeline-windows 3 is above the maximum 2, using 2" in lines
 
 
