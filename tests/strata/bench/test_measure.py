@@ -108,7 +108,7 @@ def test_figures():
 def test_a_synthetic_model_on_the_real_engine(tmp_path):
     children = set(psutil.Process().children(recursive=True))
     options = (
-        "--synthetic qwen3.6-35b-a3b --tiny --devices cpu --max-context 16 --json "
+        "--synthetic qwen3.6-35b-a3b --tiny --devices cpu --pool-workers 1 --max-context 16 --json "
         # Flags that users of the C++ engine bring, none of which may stop the server.
         "--spec 4 --mtp --resident-experts --vram-reserve-mib 700 --kv int8 --pipeline-windows 3 "
         "--adapt-async 1 --remote-expert-opt --batch 4 --batch-groups 2 --batch-mtp --prefill 4096"
