@@ -70,7 +70,7 @@ def sample(logits: Tensor, state: SamplerState, batch: Batch, results: Tensor) -
         if rules.alternatives >= 0:
             reported = torch.cat([token[None], _likeliest(raw, rules.alternatives)])
             tokens[output, : len(reported)] = reported
-            logprobs[output, : len(reported)] = raw.log_softmax(0)[reported]
+            logprobs[output, : len(reported)] = raw[reported] - raw.logsumexp(0)
 
 
 def gumbel_noise(rules: Rules, position: int, tokens: Tensor) -> Tensor:

@@ -16,6 +16,8 @@ from stages.kernels.reference import sample as reference
 GROUP = tl.constexpr(32)  # tokens that share a maximum: one cache line
 LIMIT = tl.constexpr(reference.LOGIT_LIMIT)
 ABSENT = tl.constexpr(float("-inf"))  # below every logit
+WARPS = 16  # of a program that calls these functions
+_THREADS = tl.constexpr(32 * WARPS)
 _TILE = tl.constexpr(4096)  # logits that a loop takes at a time
 
 
@@ -122,26 +124,46 @@ def kth_floor(listed: Candidates, count: tl.tensor, top: tl.tensor, k: tl.tensor
 
 
 @triton.jit
+def _by_thread(COUNT: tl.constexpr) -> tl.tensor:
+    """Return 0 to COUNT with a row for each thread. The hint keeps wide loads from moving it."""
+    ITEMS: tl.constexpr = (COUNT + _THREADS - 1) // _THREADS
+    lanes = tl.arange(0, _THREADS)[:, None] + tl.arange(0, ITEMS) * _THREADS
+    return tl.max_contiguous(lanes, [1, 1])
+
+
+@triton.jit
+def _places(kept: tl.tensor) -> tl.tuple:
+    """Number the kept items thread by thread. Return each one's place, and how many there are.
+
+    That takes one scan across threads, where keeping their order takes one for each column.
+    """
+    ones = kept.to(tl.int32)
+    by_thread = tl.sum(ones, 1)
+    earlier = tl.cumsum(by_thread) - by_thread
+    return earlier[:, None] + tl.cumsum(ones, 1) - 1, tl.sum(by_thread)
+
+
+@triton.jit
 def gather(
     row: Row, floor: tl.tensor, listed: Candidates, VOCAB: tl.constexpr, GROUPS: tl.constexpr
 ) -> tl.tensor:
-    """List the logits that reach `floor`, in the order of their tokens. Return how many."""
-    groups = tl.arange(0, GROUPS)
+    """List the logits that reach `floor`, in an order that never varies. Return how many."""
+    groups = _by_thread(GROUPS)
     wanted = tl.load(row.maxima + groups, groups * GROUP < VOCAB, ABSENT) >= floor
-    tl.store(listed.groups + tl.cumsum(wanted.to(tl.int32)) - 1, groups, wanted)
-    members = tl.sum(wanted.to(tl.int32)) * GROUP
+    group_places, group_count = _places(wanted)
+    tl.store(listed.groups + group_places, groups, wanted)
     tl.debug_barrier()
     count = 0
-    for first in range(0, members, _TILE):
-        lanes = first + tl.arange(0, _TILE)
-        group = tl.load(listed.groups + lanes // GROUP, lanes < members, VOCAB)
+    for first in range(0, group_count * GROUP, _TILE):
+        lanes = first + _by_thread(_TILE)
+        group = tl.load(listed.groups + lanes // GROUP, lanes // GROUP < group_count, VOCAB)
         tokens = group * GROUP + lanes % GROUP
-        values = bounded(tl.load(row.logits + tokens, tokens < VOCAB, 0))
-        kept = (tokens < VOCAB) & (values >= floor)
-        places = count + tl.cumsum(kept.to(tl.int32)) - 1
-        tl.store(listed.logits + places, values, kept)
-        tl.store(listed.tokens + places, tokens, kept)
-        count += tl.sum(kept.to(tl.int32))
+        logits = bounded(tl.load(row.logits + tokens, tokens < VOCAB, 0))
+        kept = (tokens < VOCAB) & (logits >= floor)
+        places, added = _places(kept)
+        tl.store(listed.logits + (count + places), logits, kept)
+        tl.store(listed.tokens + (count + places), tokens, kept)
+        count += added
     tl.debug_barrier()
     return count
 
