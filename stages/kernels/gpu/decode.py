@@ -1,0 +1,275 @@
+"""The one place where the GPU decodes each format.
+
+`fetch` loads a unit's bits. `decode` turns a quantized unit into eight words of four 8-bit codes,
+with a scale and a bias for each half: weight = (code - zero) * scale + bias. Units are numbered
+through the whole matrix, row after row.
+"""
+
+import triton
+import triton.language as tl
+
+from stages.kernels.gpu.intrinsics import (
+    bytes_to_halves,
+    half,
+    load_narrow,
+    load_words,
+    pick_bytes,
+    signed_byte,
+)
+
+_ONES = tl.constexpr(0x01010101)
+
+
+@triton.jit
+def fetch(C: tl.constexpr, matrix: tl.tensor, blocks: tl.tensor, unit: tl.tensor) -> tl.tuple:
+    """Return the unit's words for each field. `matrix` points to planes of `blocks` blocks."""
+    raw = ()
+    for field in tl.static_range(tl.constexpr(C.field_count)):
+        plane = matrix + tl.cast(blocks, tl.int64) * C.offset(field)
+        index = (unit.to(tl.uint32) // C.sharers(field)).to(tl.int64)
+        raw += (_load_share(plane + index * C.unit_bytes(field), C.unit_bytes(field)),)
+    return raw
+
+
+@triton.jit
+def _load_share(pointer: tl.tensor, BYTES: tl.constexpr) -> tl.tuple:
+    if BYTES == 1:
+        words = (load_narrow(pointer),)
+    elif BYTES == 2:
+        words = (load_narrow(pointer.to(tl.pointer_type(tl.uint16))),)
+    else:
+        words = load_words(pointer, BYTES // 4)
+    return words
+
+
+@triton.jit
+def _code_bits(words: tl.tuple, BITS: tl.constexpr, i: tl.constexpr) -> tl.tensor:
+    """Return a field's bits of weights 4i to 4i + 3, one in each byte."""
+    return (words[i * BITS // 8] >> (i * BITS % 8)) & (((1 << BITS) - 1) * _ONES)
+
+
+@triton.jit
+def _even_codes(C: tl.constexpr, raw: tl.tuple) -> tl.tuple:
+    LOW: tl.constexpr = C.index("low")
+    codes = ()
+    for i in tl.static_range(8):
+        word = _code_bits(raw[LOW], C.bits(LOW), i)
+        if C.has("high"):
+            word |= _code_bits(raw[C.index("high")], C.bits(C.index("high")), i) << C.bits(LOW)
+        codes += (word,)
+    return codes
+
+
+@triton.jit
+def _level_codes(C: tl.constexpr, raw: tl.tuple) -> tl.tuple:
+    codes = ()
+    for i in tl.static_range(8):
+        word = raw[C.index("low")][i // 2]
+        within = (word & 0x77777777) >> 16 * (i % 2)
+        which = (((word >> 1) & 0x44444444) | 0x32103210) >> 16 * (i % 2)
+        lower = pick_bytes(C.level_word(0), C.level_word(1), within)
+        upper = pick_bytes(C.level_word(2), C.level_word(3), within)
+        codes += (pick_bytes(lower, upper, which),)
+    return codes
+
+
+@triton.jit
+def _byte(words: tl.tuple, i: tl.constexpr) -> tl.tensor:
+    return (words[i // 4] >> 8 * (i % 4)) & 255
+
+
+@triton.jit
+def _grid_index(C: tl.constexpr, raw: tl.tuple, i: tl.constexpr) -> tl.tensor:
+    """Return the unit's i-th codebook index."""
+    words = raw[C.index("index")]
+    if C.name == "IQ2_XS":
+        index = (words[i // 2] >> 16 * (i % 2)) & 511
+    else:
+        index = _byte(words, i)
+    if C.has("index_high"):
+        STRIDE: tl.constexpr = (
+            1 if C.name == "IQ3_S" else 2 if C.name == "IQ2_S" else 3 if C.name == "IQ1_S" else 4
+        )
+        high = raw[C.index("index_high")][0] >> STRIDE * i
+        index |= (high & ((1 << min(STRIDE, 3)) - 1)) << 8
+    return index
+
+
+@triton.jit
+def _sign_bits(C: tl.constexpr, raw: tl.tuple, i: tl.constexpr) -> tl.tensor:
+    """Return the signs of weights 8i to 8i + 7."""
+    if C.name == "IQ2_S" or C.name == "IQ3_S":
+        signs = _byte(raw[C.index("signs")], i)
+    else:
+        if C.name == "IQ2_XS":
+            signs = raw[C.index("index")][i // 2] >> (16 * (i % 2) + 9)
+        else:
+            signs = _last_word(raw) >> 7 * i
+        # Seven are stored; the eighth makes the number of negative weights even.
+        signs &= 127
+        parity = (0x6996 >> ((signs ^ (signs >> 4)) & 15)) & 1
+        signs |= parity << 7
+    return signs
+
+
+@triton.jit
+def _last_word(raw: tl.tuple) -> tl.tensor:
+    """The XXS formats end each unit with a word of 28 signs and a 4-bit scale."""
+    words = raw[len(raw) - 1]
+    return words[len(words) - 1]
+
+
+@triton.jit
+def _negate(word: tl.tensor, signs: tl.tensor) -> tl.tensor:
+    """Negate the (non-zero) bytes whose bit is set among the four of `signs`."""
+    ones = (signs * 0x00204081) & _ONES
+    return (word ^ (ones * 255)) + ones
+
+
+@triton.jit
+def _grid_codes(C: tl.constexpr, raw: tl.tuple, grids: tl.tensor) -> tl.tuple:
+    grid = grids + C.grid_start()
+    codes = ()
+    for i in tl.static_range(4):
+        if C.name == "IQ3_S" or C.name == "IQ3_XXS":
+            first = load_words(grid + _grid_index(C, raw, 2 * i), 1)[0]
+            second = load_words(grid + _grid_index(C, raw, 2 * i + 1), 1)[0]
+        else:
+            ranks = load_narrow(grid.to(tl.pointer_type(tl.uint16)) + _grid_index(C, raw, i))
+            values = 0x2B1908
+            if C.name == "IQ1_S" or C.name == "IQ1_M":
+                # Eight times (-1, 0, 1), shifted down or up by one.
+                BIT: tl.constexpr = 15 if C.name == "IQ1_S" else 4 * i + 3
+                down = (raw[C.index("index_high")][0] >> BIT) & 1
+                values = tl.where(down > 0, 0x07FFF7, 0x0901F9)
+            first = pick_bytes(values, 0, ranks & 0x3333)
+            second = pick_bytes(values, 0, (ranks >> 2) & 0x3333)
+        if C.name != "IQ1_S" and C.name != "IQ1_M":
+            signs = _sign_bits(C, raw, i)
+            first, second = _negate(first, signs & 15), _negate(second, signs >> 4)
+        codes += (first, second)
+    return codes
+
+
+@triton.jit
+def _six_bits(low: tl.tensor, top: tl.tensor, sub: tl.tensor) -> tl.tensor:
+    """Q4_K's and Q5_K's scale or min: four whole in `low`, four split between it and `top`."""
+    word = tl.where(sub < 4, low, (top & 0x0F0F0F0F) | ((low >> 2) & 0x30303030))
+    return ((word >> 8 * (sub & 3)) & 63).to(tl.float32)
+
+
+@triton.jit
+def _half_scale(C: tl.constexpr, raw: tl.tuple, sub: tl.tensor, h: tl.constexpr) -> tl.tensor:
+    """Return the factor on the block's scale for half h of its unit number `sub`."""
+    if C.has("scales"):
+        words = raw[C.index("scales")]
+    if C.name == "Q2_K":
+        factor = (words[0] >> 8 * h) & 15
+    elif C.name == "Q3_K":
+        i = 2 * sub + h
+        low = tl.where((i & 4) > 0, words[1], words[0]) >> (8 * (i & 3) + 4 * (i >> 3))
+        high = words[2] >> (8 * (i & 3) + 2 * (i >> 2))
+        factor = ((low & 15) | (high & 3) << 4).to(tl.int32) - 32
+    elif C.name == "Q4_K" or C.name == "Q5_K":
+        factor = _six_bits(words[0], words[2], sub)
+    elif C.name == "Q6_K":
+        factor = signed_byte(words[0], h)
+    elif C.name == "IQ4_XS":
+        high = raw[C.index("scales_high")][0] >> 2 * sub
+        factor = ((words[0] >> 4 * sub) & 15 | (high & 3) << 4).to(tl.int32) - 32
+    elif C.name == "IQ1_S":
+        factor = (2 * ((raw[C.index("index_high")][0] >> 12) & 7) + 1) * 0.125
+    elif C.name == "IQ1_M":
+        word = tl.where(sub < 4, words[0], words[1]) >> (8 * (sub & 2) + 6 * (sub & 1) + 3 * h)
+        factor = (2 * (word & 7) + 1) * 0.125
+    elif C.name == "IQ2_XXS" or C.name == "IQ3_XXS":
+        factor = (2 * (_last_word(raw) >> 28) + 1) * (0.125 if C.name == "IQ2_XXS" else 0.25)
+    elif C.name == "IQ2_XS" or C.name == "IQ2_S":
+        factor = (2 * ((words[0] >> 4 * h) & 15) + 1) * 0.125
+    elif C.name == "IQ3_S":
+        factor = 2 * ((words[0] >> 4 * sub) & 15) + 1
+    else:
+        factor = 1.0
+    return factor.to(tl.float32)
+
+
+@triton.jit
+def _block_scale(C: tl.constexpr, raw: tl.tuple) -> tl.tensor:
+    if C.name == "MXFP4":
+        exponent = raw[C.index("exponent")][0]
+        bits = tl.where(exponent < 2, 0x00200000 << (exponent & 1), (exponent - 1) << 23)
+        scale = bits.to(tl.float32, bitcast=True)
+    elif C.name == "IQ1_M":
+        first, second = raw[C.index("scales")]
+        low = (first >> 12) & 0xF | (first >> 24) & 0xF0
+        scale = half(low | (second >> 4) & 0xF00 | (second >> 16) & 0xF000)
+    else:
+        scale = half(raw[C.index("d")][0])
+    return scale
+
+
+@triton.jit
+def _half_bias(C: tl.constexpr, raw: tl.tuple, sub: tl.tensor, h: tl.constexpr) -> tl.tensor:
+    bias = tl.zeros(sub.shape, tl.float32)
+    if C.has_min:
+        bias = half(raw[C.index("dmin")][0])
+    if C.name == "Q2_K":
+        bias *= -((raw[C.index("scales")][0] >> (8 * h + 4)) & 15).to(tl.float32)
+    elif C.name == "Q4_K" or C.name == "Q5_K":
+        words = raw[C.index("scales")]
+        bias *= -_six_bits(words[1], words[2] >> 4, sub)
+    return bias
+
+
+@triton.jit
+def decode(C: tl.constexpr, raw: tl.tuple, unit: tl.tensor, grids: tl.tensor) -> tl.tuple:
+    """Return (codes, scales, biases); for a float format, just its words."""
+    if C.is_float:
+        decoded = raw
+    else:
+        if C.has_grid:
+            codes = _grid_codes(C, raw, grids)
+        elif C.has_levels:
+            codes = _level_codes(C, raw)
+        else:
+            codes = _even_codes(C, raw)
+        sub, d = unit.to(tl.uint32) % C.block_units, _block_scale(C, raw)
+        scales = d * _half_scale(C, raw, sub, 0), d * _half_scale(C, raw, sub, 1)
+        decoded = codes, scales, (_half_bias(C, raw, sub, 0), _half_bias(C, raw, sub, 1))
+    return decoded
+
+
+@triton.jit
+def to_floats(C: tl.constexpr, decoded: tl.tuple) -> tl.tuple:
+    """Return the unit's exact weights in float32."""
+    weights = ()
+    for i in tl.static_range(tl.constexpr(C.unit_weights)):
+        if C.name == "F32":
+            weight = decoded[0][i].to(tl.float32, bitcast=True)
+        elif C.name == "F16":
+            weight = half(decoded[0][i // 2] >> 16 * (i % 2))
+        elif C.name == "BF16":
+            weight = (decoded[0][i // 2] >> 16 * (i % 2) << 16).to(tl.float32, bitcast=True)
+        else:
+            weight = (signed_byte(decoded[0][i // 4], i % 4) - C.zero) * decoded[1][i // 16]
+            if C.has_min:
+                weight += decoded[2][i // 16]
+        weights += (weight,)
+    return weights
+
+
+@triton.jit
+def to_halves(C: tl.constexpr, decoded: tl.tuple) -> tl.tuple:
+    """Return the unit's weights in float16, for tensor cores."""
+    weights = ()
+    if C.is_float:
+        floats = to_floats(C, decoded)
+        for i in tl.static_range(len(floats)):
+            weights += (floats[i].to(tl.float16),)
+    else:
+        codes, scales, biases = decoded
+        for i in tl.static_range(8):
+            word = codes[i] ^ 0x80808080 if C.is_signed else codes[i]
+            scale, bias = scales[i // 4].to(tl.float16), biases[i // 4].to(tl.float16)
+            weights += bytes_to_halves(word, 128 if C.is_signed else C.zero, scale, bias)
+    return weights

@@ -1,0 +1,117 @@
+"""Routed experts for a few rows: each pair of a row and an expert reads the packed weights."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stages.kernels.gpu.decode import decode, fetch
+from stages.kernels.gpu.intrinsics import await_inputs, issue_loads, release_next, silu, sum_lanes
+from stages.kernels.gpu.launch import Launcher
+from stages.kernels.gpu.operand import dot_unit, empty_operand, store_operand
+from stages.kernels.gpu.planes import grid_table
+from stages.kernels.gpu.project import dot_row, fetch_row, lanes_for, load_row, tiling
+from stages.kernels.gpu.routing import Routing
+from stages.kernels.operands import MoeWeights, Operand
+
+
+@triton.jit
+def _gate_up(
+    x: tl.tuple,
+    gates: tl.tensor,
+    ups: tl.tensor,
+    routing: tl.tuple,
+    out: tl.tuple,
+    grids: tl.tensor,
+    GATE: tl.constexpr,
+    UP: tl.constexpr,
+    USED: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Each program makes 16 of a pair's activations, the fewest that share a scale."""
+    await_inputs(PDL)
+    first, pair = tl.program_id(0) * 16, tl.program_id(1)
+    experts, shares = routing
+    expert, share = tl.load(experts + pair).to(tl.int64), tl.load(shares + pair)
+    thread = tl.arange(0, 16 * GATE.lanes)
+    lane, row = thread % GATE.lanes, first + thread // GATE.lanes
+    gate_row = fetch_row(GATE, gates + expert * GATE.nbytes, row, lane)
+    up_row = fetch_row(UP, ups + expert * UP.nbytes, row, lane)
+    issue_loads()
+    gate = dot_row(GATE, gate_row, x, pair // USED, lane, grids)
+    up = dot_row(UP, up_row, x, pair // USED, lane, grids)
+    gate, up = sum_lanes(gate, GATE.lanes), sum_lanes(up, GATE.lanes)
+    store_operand(out, pair * GATE.rows + first, silu(gate) * up * share, 16)
+
+
+@triton.jit
+def _down(
+    x: tl.tuple,
+    downs: tl.tensor,
+    experts: tl.tensor,
+    shared_x: tl.tuple,
+    shared_down: tl.tensor,
+    out: tl.tensor,
+    grids: tl.tensor,
+    T: tl.constexpr,
+    SHARED: tl.constexpr,
+    USED: tl.constexpr,
+    THREADS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A row's experts lie side by side as one wide matrix, so one sum covers them all."""
+    release_next(PDL)
+    ROWS: tl.constexpr = THREADS // T.lanes
+    UNITS: tl.constexpr = USED * T.units
+    STEPS: tl.constexpr = (UNITS + T.lanes - 1) // T.lanes
+    first, x_row = tl.program_id(0) * ROWS, tl.program_id(1)
+    thread = tl.arange(0, THREADS)
+    lane, row = thread % T.lanes, tl.minimum(first + thread // T.lanes, T.rows - 1)
+    if SHARED is not None:
+        shared_row = load_row(SHARED, shared_down, row, lane, grids)
+    await_inputs(PDL)
+    places = ()
+    for step in tl.static_range(STEPS):
+        places += (tl.minimum(lane + step * T.lanes, UNITS - 1),)
+    chosen = [tl.load(experts + x_row * USED + place // T.units).to(tl.int64) for place in places]
+    units = [row * T.units + place % T.units for place in places]
+    raws = ()
+    for step in tl.static_range(STEPS):
+        raws += (fetch(T.codec(), downs + chosen[step] * T.nbytes, T.blocks, units[step]),)
+    issue_loads()
+    total = tl.zeros(thread.shape, tl.float32)
+    if SHARED is not None:
+        total = dot_row(SHARED, shared_row, shared_x, x_row, lane, None)
+    for step in tl.static_range(STEPS):
+        decoded = decode(T.codec(), raws[step], units[step], grids)
+        part = dot_unit(T.codec(), decoded, x, x_row * UNITS + places[step])
+        total += tl.where(lane + step * T.lanes < UNITS, part, 0.0)
+    column = first + tl.arange(0, ROWS)
+    tl.store(out + x_row * T.rows + column, sum_lanes(total, T.lanes), column < T.rows)
+
+
+def experts_few(
+    launch: Launcher, x: Operand, routing: Routing, shared_x: Operand | None, w: MoeWeights
+) -> Tensor:
+    (rows, width), device = x.values.shape, x.values.device
+    used, grids = w.spec.experts_used, grid_table(device)
+
+    lanes = min(max(tiling(w.experts.gate).lanes, 2), 32)
+    gate, up = tiling(w.experts.gate, lanes), tiling(w.experts.up, lanes)
+    hidden = empty_operand(rows, used * gate.rows, device)
+    args = x, w.experts.gate.data, w.experts.up.data, routing, hidden, grids
+    launch(_gate_up, (gate.rows // 16, rows * used), *args, gate, up, used, num_warps=lanes // 2)
+
+    lanes = lanes_for(used * tiling(w.experts.down).units)
+    threads = max(lanes, 128)
+    out = torch.empty((rows, width), device=device)
+    shared, shared_down = None, None
+    if w.shared:
+        shared, shared_down = tiling(w.shared.down, lanes), w.shared.down.data
+    tensors = hidden, w.experts.down.data, routing.experts, shared_x, shared_down, out, grids
+    constants = tiling(w.experts.down, lanes), shared, used, threads
+    grid = triton.cdiv(width * lanes, threads), rows
+    launch(_down, grid, *tensors, *constants, num_warps=threads // 32)
+    return out

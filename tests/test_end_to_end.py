@@ -1,0 +1,60 @@
+"""The trained test models through `strata serve`: HTTP, Ray actors, links and kernels."""
+
+import numpy as np
+import pytest
+
+from tests.support.engine import serve
+from tests.support.trained import GGUF_FILES, text_prompts
+
+
+def complete(engine, prompt, max_tokens, **options):
+    body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
+    reply = engine.post("/v1/completions", body | {"return_token_ids": True} | options)
+    return reply["choices"][0]
+
+
+def forced_logprobs(engine, prompt, tokens):
+    """Decode while the model follows `tokens`; where it parts from them, force one and go on."""
+    logprobs = []
+    while rest := tokens[len(logprobs) :]:
+        known = prompt + tokens[: len(logprobs)]
+        choice = complete(engine, known, len(rest), logprobs=0)
+        same = np.cumprod(np.equal(choice["token_ids"], rest)).sum()
+        if not same:
+            choice, same = complete(engine, known, 1, logprobs=0, logit_bias={rest[0]: 100}), 1
+        logprobs += choice["logprobs"]["token_logprobs"][:same]
+    return logprobs
+
+
+@pytest.mark.parametrize(
+    ("model", "devices"), [("tiny-flash-next", "cpu,cpu,cpu"), ("tiny-qwen3.6", "cpu,cpu")]
+)
+def test_cpu_stages_give_the_expected_tokens(shared, model, devices):
+    folder = shared / "test-models" / model / "hf"
+    with serve(folder, "--devices", devices, "--dtype", "float32", "--prefill", "96") as engine:
+        for prompt in text_prompts(shared, model):
+            assert complete(engine, prompt["ids"], 48)["token_ids"] == prompt["tokens"]
+            if "messages" in prompt and "tools" not in prompt:
+                body = {"messages": prompt["messages"], "temperature": 0, "max_tokens": 48}
+                body |= {"chat_template_kwargs": prompt.get("template_args", {})}
+                reply = engine.post("/v1/chat/completions", body | {"return_token_ids": True})
+                stop = 47 if prompt["first_stop"] is None else prompt["first_stop"]
+                assert reply["choices"][0]["token_ids"] == prompt["tokens"][: stop + 1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("devices", ["cuda:0", "cuda:0,cuda:0"])
+@pytest.mark.parametrize(("model", "file"), GGUF_FILES)
+def test_gpu_stages_stay_as_close_to_the_exact_answers_as_llama_cpp(shared, model, file, devices):
+    path, ours, peers = shared / "test-models" / model / "gguf" / file, [], []
+    with serve(path, "--devices", devices, "--max-context", "1024") as engine:
+        for prompt in text_prompts(shared, model):
+            exact, peer = (prompt["llama_cpp"][file][run]["logprobs"] for run in ("f32", "native"))
+            got = forced_logprobs(engine, prompt["ids"], prompt["tokens"])
+            ours += list(np.abs(np.subtract(got, exact)))
+            peers += list(np.abs(np.subtract(peer, exact)))
+        stages = engine.get("/v1/stages")["stages"]
+    print(f"GAP {file} {devices}: {np.mean(ours):.5f} / {max(ours):.3f}", end=" ")
+    print(f"against {np.mean(peers):.5f} / {max(peers):.3f}")
+    assert all(stage["kernels"] == "triton" and stage["graph_windows"] > 300 for stage in stages)
+    assert np.mean(ours) <= np.mean(peers)
