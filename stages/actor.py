@@ -20,7 +20,7 @@ import psutil
 
 from stages import probe
 from stages.errors import DeviceError, StrataError
-from stages.link import Receiver, Route, Sender, wait_for_any
+from stages.link import Receiver, Route, Sender
 from stages.messages import StagePlan, Verdict, Window
 
 if TYPE_CHECKING:
@@ -51,7 +51,8 @@ def run_windows(runner: Runner, route: Route, counters: Counters) -> None:
     inbound: Receiver[Window] = Receiver(route.inbound, Window)
     outbound = Sender(route.outbound)
     while True:
-        window, residuals = inbound.receive()
+        window = inbound.receive(spin=route.spin)
+        residuals = inbound.receive_payload() if window.stage_seconds else None
         outbound.release_payload()  # the runner is about to overwrite it
         start = time.perf_counter()
         result = runner.run(window, residuals)
@@ -62,8 +63,6 @@ def run_windows(runner: Runner, route: Route, counters: Counters) -> None:
         else:
             outbound.send(Window(window.serial, window.segments, stage_seconds), result.data)
         counters.count(window, seconds)
-        if route.spin:
-            wait_for_any(inbound, spin=True)
 
 
 def portable_error(error: Exception) -> StrataError:

@@ -2,11 +2,13 @@
 
 A message is a msgpack frame, followed by a frame of raw bytes where it has a payload. An address is
 any that ZeroMQ takes. The receiver binds it, and what is sent before then waits at the sender.
+Several senders may share one receiver.
 """
 
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
@@ -17,7 +19,7 @@ T = TypeVar("T")
 # Below this, a copy costs less than sharing the buffer with ZeroMQ's thread.
 _SHARED_BYTES = 1 << 20
 # Longer than a decode window on a GPU, so that a stream of them never puts a receiver to sleep.
-SPIN_SECONDS = 0.02
+_SPIN_SECONDS = 0.02
 
 # Plain integers: combining pyzmq's flag enums costs microseconds.
 _MORE, _EVENTS, _READABLE = int(zmq.SNDMORE), int(zmq.EVENTS), int(zmq.POLLIN)
@@ -67,33 +69,30 @@ class Sender:
 
 class Receiver(Generic[T]):
     def __init__(self, address: str, message_type: Any) -> None:
-        self.socket = _open_socket(zmq.PULL)
-        self.socket.bind(address)
-        self._decoder: msgspec.msgpack.Decoder[T] = msgspec.msgpack.Decoder(message_type)
+        self._socket = _open_socket(zmq.PULL)
+        self._socket.bind(address)
+        self._decode: Callable[[bytes], T] = msgspec.msgpack.Decoder(message_type).decode
+
+    def fileno(self) -> int:
+        """Return a descriptor that signals a change, and then no more until `ready` is false."""
+        return self._socket.fileno()
 
     def ready(self) -> bool:
-        events: Any = self.socket.get(_EVENTS)
+        events: Any = self._socket.get(_EVENTS)
         return bool(events & _READABLE)
 
-    def receive(self) -> tuple[T, memoryview | None]:
-        """Wait for a message, and return it with its payload, which is aligned and writable."""
-        frame = self.socket.recv(copy=False)
-        message = self._decoder.decode(frame.buffer)
-        if not frame.more:
-            return message, None
-        payload = self.socket.recv(copy=False).buffer
+    def receive(self, *, spin: bool = False) -> T:
+        """Wait for a message. With `spin`, poll for a while first, which saves a wake-up."""
+        deadline = time.perf_counter() + _SPIN_SECONDS
+        while spin and not self.ready() and time.perf_counter() < deadline:
+            pass
+        return self._decode(self._socket.recv())
+
+    def receive_payload(self) -> memoryview:
+        """Return the payload of the message just received, aligned and writable."""
+        payload = self._socket.recv(copy=False).buffer
         # A short frame lies at any offset in ZeroMQ's read buffer.
-        return message, memoryview(bytearray(payload)) if len(payload) < _SHARED_BYTES else payload
+        return memoryview(bytearray(payload)) if len(payload) < _SHARED_BYTES else payload
 
     def close(self) -> None:
-        self.socket.close()
-
-
-def wait_for_any(*receivers: Receiver[Any], spin: bool) -> None:
-    """Return once one of the receivers has a message. Spinning saves the time of a wake-up."""
-    deadline = time.perf_counter() + SPIN_SECONDS
-    while spin and time.perf_counter() < deadline:
-        for receiver in receivers:
-            if receiver.ready():
-                return
-    zmq.zmq_poll([(receiver.socket, _READABLE) for receiver in receivers], -1)
+        self._socket.close()

@@ -15,11 +15,11 @@ from strata.driver.protocol import Cancel, Job, Output
 class DriverClient:
     """Serves one event loop at a time. Only `fail` may be called from another thread."""
 
-    def __init__(self, jobs_address: str, outputs_address: str) -> None:
+    def __init__(self, driver_address: str, outputs_address: str) -> None:
         self.failure: str | None = None
-        self._commands = Sender(jobs_address)
+        self._commands = Sender(driver_address)
         self._outputs: Receiver[list[Output]] = Receiver(outputs_address, list[Output])
-        self._descriptor = self._outputs.socket.fileno()
+        self._descriptor = self._outputs.fileno()
         self._queues: dict[int, asyncio.Queue[Output | None]] = {}  # None: the engine has failed
         self._loop: asyncio.AbstractEventLoop | None = None
         self._failing = threading.Lock()
@@ -65,9 +65,8 @@ class DriverClient:
         self._outputs.close()
 
     def _deliver(self) -> None:
-        # ZeroMQ's descriptor signals a change, not a state: it stays silent until all is read.
         while self._outputs.ready():
-            for output in self._outputs.receive()[0]:
+            for output in self._outputs.receive():
                 if queue := self._queues.get(output.id):
                     queue.put_nowait(output)
 

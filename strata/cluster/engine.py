@@ -73,8 +73,8 @@ def start_engine(
         on_settled(plan.config)
         _load(stages, _stage_plans(checkpoint, plan, placements, threads), plan, console)
         facts = _introduce(stages, placements, measured, plan, console)
-        with closing(DriverClient(_address(folder, "jobs"), _address(folder, "outputs"))) as client:
-            _run(driver, stages, plan, folder, client, devices.may_spin(names, core_count))
+        spin = devices.may_spin(names, core_count)
+        with closing(_run(driver, stages, plan, folder, spin)) as client:
             yield Engine(plan.config, client, driver, stages, facts)
 
 
@@ -180,23 +180,14 @@ def _introduce(
     return facts
 
 
-def _address(folder: Path, name: str) -> str:
-    return f"ipc://{folder / name}"
-
-
 def _run(
-    driver: Actor,
-    stages: Sequence[Actor],
-    plan: Plan,
-    folder: Path,
-    client: DriverClient,
-    spin: bool,
-) -> None:
+    driver: Actor, stages: Sequence[Actor], plan: Plan, folder: Path, spin: bool
+) -> DriverClient:
     """Join the actors in a ring and start their loops, which end only if something fails."""
-    inbound = [_address(folder, f"link{index}") for index in range(len(stages) + 1)]
-    *routes, ring = [Route(own, onward, spin) for own, onward in pairwise([*inbound, inbound[0]])]
+    outputs, *inbound = (f"ipc://{folder}/link{index}" for index in range(len(stages) + 2))
+    ring, *routes = (Route(own, onward, spin) for own, onward in pairwise([*inbound, inbound[0]]))
+    client = DriverClient(ring.inbound, outputs)
     loops = [stage.call("run", route) for stage, route in zip(stages, routes, strict=True)]
-    front_links = _address(folder, "jobs"), _address(folder, "outputs")
-    loops.append(driver.call("run", plan.capacity, ring, *front_links))
-    for loop in loops:
+    for loop in (*loops, driver.call("run", plan.capacity, ring, outputs)):
         loop.add_done_callback(lambda ended: client.fail(str(ended.exception())))
+    return client

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import os
 
-from stages.link import Receiver, Route, Sender, wait_for_any
+from stages.link import Receiver, Route, Sender
 from stages.messages import Capacity, Verdict
 from strata.driver.protocol import Cancel, Job
 from strata.driver.scheduler import Scheduler
@@ -20,21 +20,21 @@ class DriverActor:
     def describe(self) -> dict[str, int]:
         return {"pid": os.getpid(), **(self._scheduler.describe() if self._scheduler else {})}
 
-    def run(self, capacity: Capacity, ring: Route, jobs_address: str, outputs_address: str) -> None:
+    def run(self, capacity: Capacity, route: Route, outputs_address: str) -> None:
+        """The front end and the last stage share one inbound link, so there is nothing to poll."""
         scheduler = self._scheduler = Scheduler(capacity)
-        commands: Receiver[Job | Cancel] = Receiver(jobs_address, Job | Cancel)
-        verdicts: Receiver[Verdict] = Receiver(ring.inbound, Verdict)
-        first_stage, front_end = Sender(ring.outbound), Sender(outputs_address)
+        inbound: Receiver[Job | Cancel | Verdict] = Receiver(route.inbound, Job | Cancel | Verdict)
+        first_stage, front_end = Sender(route.outbound), Sender(outputs_address)
         gc.freeze()
         while True:
-            wait_for_any(verdicts, commands, spin=ring.spin and scheduler.windows_in_flight > 0)
-            while commands.ready():
-                command, _ = commands.receive()
-                if isinstance(command, Job):
-                    scheduler.add(command)
-                else:
-                    scheduler.cancel(command.id)
-            outputs = scheduler.apply(verdicts.receive()[0]) if verdicts.ready() else []
+            outputs = []
+            match inbound.receive(spin=route.spin and scheduler.windows_in_flight > 0):
+                case Verdict() as verdict:
+                    outputs = scheduler.apply(verdict)
+                case Job() as job:
+                    scheduler.add(job)
+                case Cancel(job_id):
+                    scheduler.cancel(job_id)
             # The stages get their work before the front end gets its news.
             while window := scheduler.schedule():
                 first_stage.send(window)
