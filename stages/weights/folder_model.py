@@ -88,7 +88,9 @@ _FUSED = {  # by the role of the first rows: the role of the rest, and the fused
         ],
     ),
 }
-_LayerType = Literal["linear_attention", "full_attention", "indexed_attention"]
+_LayerType = Literal[
+    "linear_attention", "full_attention", "indexed_attention", "qwen_sparse_attention"
+]
 
 
 def _is_text_weight(name: str) -> bool:
