@@ -49,7 +49,8 @@ class Runner:
         if spec.ngram and spec.ngram.layer in layers:
             self._ngrams = NgramTable(checkpoint, plan.ngram_cache_rows, plan.threads)
         total_bytes = sum(map(checkpoint.layer_bytes, layers))
-        total_bytes += self._is_first * checkpoint.embedding_bytes
+        if self._is_first and not (self._is_last and spec.tied_head):
+            total_bytes += checkpoint.embedding_bytes
         total_bytes += self._is_last * checkpoint.head_bytes
         self._weight_bytes = 0
 

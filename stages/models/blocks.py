@@ -21,7 +21,7 @@ from stages.weights.formats import Format
 
 
 class Entry:
-    """Makes a block's input from the residual: a norm, or a hyper-connection over normed streams."""
+    """Makes a block's input from the residual: a norm, then any hyper-connection."""
 
     def __init__(
         self, source: Source, norm: str, mix: str, *, injects: bool = True, gain: float = 1.0

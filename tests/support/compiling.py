@@ -1,8 +1,9 @@
-"""Compiles a model's GPU kernels for a card that need not be there.
+"""Compiles the GPU kernels for a card that need not be there.
 
-    python -m tests.support.compiling MODEL CAPABILITY [FORMAT...]
+    python -m tests.support.compiling CAPABILITY [MODEL]
 
-prints a JSON line for each kernel. Triton's interpreter must be off.
+prints a JSON line for each kernel that the model runs, or else for each format's decoder.
+Triton's interpreter must be off.
 """
 
 import json
@@ -15,6 +16,8 @@ from triton.backends.compiler import GPUTarget
 
 from stages.kernels.gpu import GpuKernels
 from stages.kernels.gpu.launch import Launcher
+from stages.weights.formats import FORMATS
+from tests.support.blocks import random_packed
 from tests.support.pipeline import Pipeline
 
 
@@ -47,12 +50,18 @@ def compiling_kernels(capability):
             compiled.append(kernel)
 
     Launcher.__call__ = compile_only
+    kernels.compile = lambda *_: None
     return kernels, compiled
 
 
-def main(model, capability):
+def main(capability, model=None):
     kernels, compiled = compiling_kernels(int(capability))
-    Pipeline(Path(model), kernels=kernels, exact=False, context=64)
+    if model:
+        Pipeline(Path(model), kernels=kernels, exact=False, context=64)
+    else:
+        for name in FORMATS:
+            table = kernels.place(random_packed(name, (16, 256)))
+            kernels.embed(table, torch.zeros(1, dtype=torch.int32))
     for kernel in compiled:
         name = f"{kernel.src.fn.__module__}.{kernel.name}"
         print(json.dumps({"name": name, "shared": kernel.metadata.shared}))

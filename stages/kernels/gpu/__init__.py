@@ -9,7 +9,6 @@ from torch import Tensor
 
 from stages.batch import Batch
 from stages.kernels.gpu import attention, ngrams, placing, sample
-from stages.kernels.gpu.residual import add_norm, mix
 from stages.kernels.gpu.delta_chunk import delta_chunk
 from stages.kernels.gpu.delta_step import delta_step
 from stages.kernels.gpu.experts_few import experts_few
@@ -17,6 +16,7 @@ from stages.kernels.gpu.experts_many import experts_many
 from stages.kernels.gpu.launch import Launcher
 from stages.kernels.gpu.operand import empty_operand, is_few, to_operand
 from stages.kernels.gpu.project import project_few, project_many
+from stages.kernels.gpu.residual import add_norm, mix
 from stages.kernels.gpu.routing import route, swiglu
 from stages.kernels.operands import (
     AttentionWeights,

@@ -23,7 +23,7 @@ _ONES = tl.constexpr(0x01010101)
 @triton.jit
 def fetch(C: tl.constexpr, matrix: tl.tensor, blocks: tl.tensor, unit: tl.tensor) -> tl.tuple:
     """Return the unit's words for each field. `matrix` points to planes of `blocks` blocks."""
-    raw = ()
+    raw: tl.tuple = ()
     for field in tl.static_range(tl.constexpr(C.field_count)):
         plane = matrix + tl.cast(blocks, tl.int64) * C.offset(field)
         index = (unit.to(tl.uint32) // C.sharers(field)).to(tl.int64)
@@ -51,7 +51,7 @@ def _code_bits(words: tl.tuple, BITS: tl.constexpr, i: tl.constexpr) -> tl.tenso
 @triton.jit
 def _even_codes(C: tl.constexpr, raw: tl.tuple) -> tl.tuple:
     LOW: tl.constexpr = C.index("low")
-    codes = ()
+    codes: tl.tuple = ()
     for i in tl.static_range(8):
         word = _code_bits(raw[LOW], C.bits(LOW), i)
         if C.has("high"):
@@ -62,7 +62,7 @@ def _even_codes(C: tl.constexpr, raw: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def _level_codes(C: tl.constexpr, raw: tl.tuple) -> tl.tuple:
-    codes = ()
+    codes: tl.tuple = ()
     for i in tl.static_range(8):
         word = raw[C.index("low")][i // 2]
         within = (word & 0x77777777) >> 16 * (i % 2)
@@ -82,10 +82,7 @@ def _byte(words: tl.tuple, i: tl.constexpr) -> tl.tensor:
 def _grid_index(C: tl.constexpr, raw: tl.tuple, i: tl.constexpr) -> tl.tensor:
     """Return the unit's i-th codebook index."""
     words = raw[C.index("index")]
-    if C.name == "IQ2_XS":
-        index = (words[i // 2] >> 16 * (i % 2)) & 511
-    else:
-        index = _byte(words, i)
+    index = (words[i // 2] >> 16 * (i % 2)) & 511 if C.name == "IQ2_XS" else _byte(words, i)
     if C.has("index_high"):
         STRIDE: tl.constexpr = (
             1 if C.name == "IQ3_S" else 2 if C.name == "IQ2_S" else 3 if C.name == "IQ1_S" else 4
@@ -129,7 +126,7 @@ def _negate(word: tl.tensor, signs: tl.tensor) -> tl.tensor:
 @triton.jit
 def _grid_codes(C: tl.constexpr, raw: tl.tuple, grids: tl.tensor) -> tl.tuple:
     grid = grids + C.grid_start()
-    codes = ()
+    codes: tl.tuple = ()
     for i in tl.static_range(4):
         if C.name == "IQ3_S" or C.name == "IQ3_XXS":
             first = load_words(grid + _grid_index(C, raw, 2 * i), 1)[0]
@@ -139,9 +136,8 @@ def _grid_codes(C: tl.constexpr, raw: tl.tuple, grids: tl.tensor) -> tl.tuple:
             values = 0x2B1908
             if C.name == "IQ1_S" or C.name == "IQ1_M":
                 # Eight times (-1, 0, 1), shifted down or up by one.
-                BIT: tl.constexpr = 15 if C.name == "IQ1_S" else 4 * i + 3
-                down = (raw[C.index("index_high")][0] >> BIT) & 1
-                values = tl.where(down > 0, 0x07FFF7, 0x0901F9)
+                down = raw[C.index("index_high")][0] >> (15 if C.name == "IQ1_S" else 4 * i + 3)
+                values = tl.where((down & 1) > 0, 0x07FFF7, 0x0901F9)
             first = pick_bytes(values, 0, ranks & 0x3333)
             second = pick_bytes(values, 0, (ranks >> 2) & 0x3333)
         if C.name != "IQ1_S" and C.name != "IQ1_M":
@@ -242,7 +238,7 @@ def decode(C: tl.constexpr, raw: tl.tuple, unit: tl.tensor, grids: tl.tensor) ->
 @triton.jit
 def to_floats(C: tl.constexpr, decoded: tl.tuple) -> tl.tuple:
     """Return the unit's exact weights in float32."""
-    weights = ()
+    weights: tl.tuple = ()
     for i in tl.static_range(tl.constexpr(C.unit_weights)):
         if C.name == "F32":
             weight = decoded[0][i].to(tl.float32, bitcast=True)
@@ -261,7 +257,7 @@ def to_floats(C: tl.constexpr, decoded: tl.tuple) -> tl.tuple:
 @triton.jit
 def to_halves(C: tl.constexpr, decoded: tl.tuple) -> tl.tuple:
     """Return the unit's weights in float16, for tensor cores."""
-    weights = ()
+    weights: tl.tuple = ()
     if C.is_float:
         floats = to_floats(C, decoded)
         for i in tl.static_range(len(floats)):

@@ -77,7 +77,7 @@ def _step(
     part, key_head = tl.arange(0, 4)[:, None], key_head_of(head, SPEC)
     channel = tl.where(part < 2, part * SPEC.key_heads + key_head, 2 * SPEC.key_heads + head)
     channel = channel * DIM + feature[None, :]
-    taps = ()
+    taps: tl.tuple = ()
     for tap in tl.static_range(TAPS):
         taps += (tl.load(conv + channel * TAPS + tap),)
     rate, bias = tl.load(decay_rate + head), tl.load(step_bias + head)

@@ -8,7 +8,14 @@ import triton.language as tl
 from torch import Tensor
 
 from stages.kernels.gpu.decode import decode, fetch
-from stages.kernels.gpu.intrinsics import await_inputs, issue_loads, release_next, silu, sum_lanes
+from stages.kernels.gpu.intrinsics import (
+    await_inputs,
+    issue_loads,
+    prefetch,
+    release_next,
+    silu,
+    sum_lanes,
+)
 from stages.kernels.gpu.launch import Launcher
 from stages.kernels.gpu.operand import dot_unit, empty_operand, store_operand
 from stages.kernels.gpu.planes import grid_table
@@ -16,17 +23,21 @@ from stages.kernels.gpu.project import dot_row, fetch_row, lanes_for, load_row, 
 from stages.kernels.gpu.routing import Routing
 from stages.kernels.operands import MoeWeights, Operand
 
+_LINE_BYTES = tl.constexpr(64)
+
 
 @triton.jit
 def _gate_up(
     x: tl.tuple,
     gates: tl.tensor,
     ups: tl.tensor,
+    downs: tl.tensor,
     routing: tl.tuple,
     out: tl.tuple,
     grids: tl.tensor,
     GATE: tl.constexpr,
     UP: tl.constexpr,
+    DOWN_BYTES: tl.constexpr,
     USED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -39,6 +50,12 @@ def _gate_up(
     lane, row = thread % GATE.lanes, first + thread // GATE.lanes
     gate_row = fetch_row(GATE, gates + expert * GATE.nbytes, row, lane)
     up_row = fetch_row(UP, ups + expert * UP.nbytes, row, lane)
+    # The memory bus would idle while these are decoded, so call the next kernel's weights too.
+    own = first * GATE.lanes + thread
+    for start in range(0, DOWN_BYTES, GATE.rows * GATE.lanes * _LINE_BYTES):
+        prefetch(
+            downs + expert * DOWN_BYTES + tl.minimum(start + own * _LINE_BYTES, DOWN_BYTES - 1)
+        )
     issue_loads()
     gate = dot_row(GATE, gate_row, x, pair // USED, lane, grids)
     up = dot_row(UP, up_row, x, pair // USED, lane, grids)
@@ -72,12 +89,12 @@ def _down(
     if SHARED is not None:
         shared_row = load_row(SHARED, shared_down, row, lane, grids)
     await_inputs(PDL)
-    places = ()
+    places: tl.tuple = ()
     for step in tl.static_range(STEPS):
         places += (tl.minimum(lane + step * T.lanes, UNITS - 1),)
     chosen = [tl.load(experts + x_row * USED + place // T.units).to(tl.int64) for place in places]
     units = [row * T.units + place % T.units for place in places]
-    raws = ()
+    raws: tl.tuple = ()
     for step in tl.static_range(STEPS):
         raws += (fetch(T.codec(), downs + chosen[step] * T.nbytes, T.blocks, units[step]),)
     issue_loads()
@@ -101,8 +118,9 @@ def experts_few(
     lanes = min(max(tiling(w.experts.gate).lanes, 2), 32)
     gate, up = tiling(w.experts.gate, lanes), tiling(w.experts.up, lanes)
     hidden = empty_operand(rows, used * gate.rows, device)
-    args = x, w.experts.gate.data, w.experts.up.data, routing, hidden, grids
-    launch(_gate_up, (gate.rows // 16, rows * used), *args, gate, up, used, num_warps=lanes // 2)
+    stacks = w.experts.gate.data, w.experts.up.data, w.experts.down.data
+    args = x, *stacks, routing, hidden, grids, gate, up, tiling(w.experts.down).nbytes, used
+    launch(_gate_up, (gate.rows // 16, rows * used), *args, num_warps=lanes // 2)
 
     lanes = lanes_for(used * tiling(w.experts.down).units)
     threads = max(lanes, 128)

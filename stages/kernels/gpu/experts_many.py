@@ -55,7 +55,7 @@ def _first_unit(T: tl.constexpr, row: tl.tensor, run: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _fetch_run(T: tl.constexpr, matrix: tl.tensor, row: tl.tensor, run: tl.tensor) -> tl.tuple:
-    raws = ()
+    raws: tl.tuple = ()
     for i in tl.static_range(32 // T.codec().unit_weights):
         raws += (fetch(T.codec(), matrix, T.blocks, _first_unit(T, row, run) + i),)
     return raws
@@ -65,7 +65,7 @@ def _fetch_run(T: tl.constexpr, matrix: tl.tensor, row: tl.tensor, run: tl.tenso
 def _decode_run(
     T: tl.constexpr, raws: tl.tuple, row: tl.tensor, run: tl.tensor, grids: tl.tensor
 ) -> tl.tuple:
-    weights = ()
+    weights: tl.tuple = ()
     for i in tl.static_range(len(raws)):
         weights += to_halves(T.codec(), decode(T.codec(), raws[i], _first_unit(T, row, run), grids))
     return weights

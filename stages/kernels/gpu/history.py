@@ -18,7 +18,7 @@ _SPAN_FIELDS = tl.constexpr(len(batches.Span._fields))
 @triton.jit
 def load_span(spans: tl.tensor, segment: tl.tensor) -> tl.tuple:
     """Return a `Span`'s slot, start, first row, rows, folded and settled."""
-    span = ()
+    span: tl.tuple = ()
     for field in tl.static_range(_SPAN_FIELDS):
         span += (tl.load(spans + segment * _SPAN_FIELDS + field),)
     return span

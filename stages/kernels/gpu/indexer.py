@@ -49,7 +49,7 @@ def _score(
     await_inputs(PDL)
     if blocks > SPEC.budget_tokens // SPEC.block_tokens:
         row, feature = tl.arange(0, ROWS)[:, None], tl.arange(0, SPEC.head_dim)
-        heads = ()
+        heads: tl.tuple = ()
         for head in tl.static_range(tl.constexpr(SPEC.heads)):
             source = queries + ((first_row + row) * SPEC.heads + head) * SPEC.head_dim
             heads += (tl.load(source + feature[None, :], row < rows, 0.0),)
@@ -141,7 +141,7 @@ def _select(
 def choose_blocks(
     launch: Launcher, queries: Tensor, block_keys: Tensor, spec: IndexerSpec, batch: Batch
 ) -> Tensor:
-    """Return, for each row, its finished blocks in order and then its own, as stored block numbers."""
+    """Return each row's finished blocks in order and then its own, as stored block numbers."""
     shape, slot_pages = batch.shape, batch.page_table.shape[1]
     if shape.chunked:
         rows, tokens, splits = TILE_ROWS, max(span.end for span in batch.spans), 8

@@ -28,7 +28,7 @@ def await_inputs(PDL: tl.constexpr) -> None:
 
 @triton.jit
 def issue_loads() -> None:
-    """Keep the loads above from being put off: the assembler saves registers at the cost of time."""
+    """Keep the assembler from putting off the loads above, which it would to save registers."""
     if NATIVE:
         tl.inline_asm_elementwise("bar.warp.sync 0xffffffff; // $0", "=r", [], tl.int32, False, 1)
 
@@ -37,7 +37,7 @@ def issue_loads() -> None:
 def _load_text(count: int) -> str:
     targets = ", ".join(f"${i}" for i in range(count))
     if count == 1:
-        return f"ld.global.b32 $0, [$1];"
+        return "ld.global.b32 $0, [$1];"
     return f"ld.global.v{count}.b32 {{{targets}}}, [${count}];"
 
 
@@ -46,7 +46,7 @@ def load_words(pointer: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
     """Load COUNT uint32 words a thread, from an address aligned to them (or to 16 bytes)."""
     pointer = pointer.to(tl.pointer_type(tl.uint32))
     WIDTH: tl.constexpr = 4 if COUNT % 4 == 0 else 2 if COUNT % 2 == 0 else 1
-    words = ()
+    words: tl.tuple = ()
     for i in tl.static_range(0, COUNT, WIDTH if NATIVE else 1):
         if NATIVE:
             words += tl.inline_asm_elementwise(
@@ -60,6 +60,14 @@ def load_words(pointer: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
         else:
             words += (tl.load(pointer + i),)
     return words
+
+
+@triton.jit
+def prefetch(pointer: tl.tensor) -> None:
+    """Start a line's way into the L2 cache."""
+    if NATIVE:
+        TEXT: tl.constexpr = "prefetch.global.L2 [$1]; // $0"
+        tl.inline_asm_elementwise(TEXT, "=r,l", [pointer.to(tl.int64)], tl.uint32, False, 1)
 
 
 @triton.jit
@@ -152,7 +160,7 @@ def bytes_to_halves(
             pack=1,
         )
     else:
-        halves = ()
+        halves: tl.tuple = ()
         for i in tl.static_range(4):
             code = ((word >> 8 * i) & 255).to(tl.float32) - zero
             halves += ((code * scale + bias).to(tl.float16),)
@@ -166,7 +174,7 @@ def stack(parts: tl.tuple) -> tl.tensor:
     THREADS: tl.constexpr = parts[0].shape[0]
     for level in tl.static_range(1, 8):
         if COUNT >> level:
-            joined = ()
+            joined: tl.tuple = ()
             for i in tl.static_range(COUNT >> level):
                 joined += (tl.join(parts[i], parts[i + (COUNT >> level)]),)
             parts = joined

@@ -92,7 +92,7 @@ def _widen(
         unit = tl.load(picks + unit // row_units) * row_units + unit % row_units
     weights = to_floats(C, decode(C, fetch(C, matrix, blocks, unit), unit, grids))
     if out.dtype.element_ty == tl.float32:
-        words = [weight.to(tl.uint32, bitcast=True) for weight in weights]
+        words: tl.tuple = [weight.to(tl.uint32, bitcast=True) for weight in weights]
     else:
         halves = [weight.to(tl.float16).to(tl.uint16, bitcast=True) for weight in weights]
         words = ()

@@ -61,7 +61,7 @@ def _lane_unit(T: tl.constexpr, row: tl.tensor, lane: tl.tensor, step: tl.conste
 
 @triton.jit
 def fetch_row(T: tl.constexpr, matrix: tl.tensor, row: tl.tensor, lane: tl.tensor) -> tl.tuple:
-    raws = ()
+    raws: tl.tuple = ()
     for step in tl.static_range(tl.constexpr(T.steps)):
         raws += (fetch(T.codec(), matrix, T.blocks, _lane_unit(T, row, lane, step)),)
     return raws
@@ -74,7 +74,7 @@ def load_row(
     """Return a lane's decoded units of a row. All loads are issued before any is awaited."""
     raws = fetch_row(T, matrix, row, lane)
     issue_loads()
-    decoded = ()
+    decoded: tl.tuple = ()
     for step in tl.static_range(len(raws)):
         decoded += (decode(T.codec(), raws[step], _lane_unit(T, row, lane, step), grids),)
     return decoded

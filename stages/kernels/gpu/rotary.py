@@ -109,7 +109,7 @@ def _prepare(
 def prepare(
     launch: Launcher, projected: Tensor, w: AttentionWeights, state: LayerState, batch: Batch
 ) -> tuple[Tensor, Tensor | None]:
-    """Store the rows' keys and values; return their queries and gates, float16 [rows, heads, dim]."""
+    """Store the rows' keys and values; return queries and gates, float16 [rows, heads, dim]."""
     spec, rows = w.spec, batch.shape.rows
     queries = projected.new_empty((rows, spec.heads, spec.head_dim), dtype=torch.float16)
     inputs = projected, w.q_norm, w.k_norm, batch.rotary, batch.cells

@@ -98,7 +98,7 @@ def _store_block_keys(
 def _chosen_tokens(
     queries: Tensor, block_keys: Tensor, positions: Tensor, w: AttentionWeights, tokens: int
 ) -> Tensor:
-    """Return which of the slot's tokens each query reads: its best blocks and the unfinished one."""
+    """Return which tokens each query reads: its best blocks and the unfinished one."""
     assert w.spec.indexer
     size, budget = w.spec.indexer.block_tokens, w.spec.indexer.budget_tokens
     blocks = torch.arange(len(block_keys) + 1, device=queries.device)
