@@ -46,6 +46,8 @@ class Checkpoint:
         if entry.paired_head_dim:
             pairs = first.data.reshape(-1, entry.paired_head_dim // 2, 2, first.data.shape[-1])
             return Packed(first.format, shape, pairs.swapaxes(1, 2).reshape(first.data.shape))
+        if len(shape) == 2:  # it may be half of a matrix's columns
+            return Packed(first.format, shape, np.ascontiguousarray(first.data))
         return first
 
     def vector(self, name: str) -> NDArray[np.float32]:

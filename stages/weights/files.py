@@ -62,6 +62,13 @@ def cut_rows(matrix: Packed, rows: slice) -> Packed:
     return Packed(matrix.format, (*data.shape[:-1], matrix.shape[-1]), data)
 
 
+def halve_columns(matrix: Packed) -> tuple[Packed, Packed]:
+    """Return views of a matrix's left and right halves, whose rows lie apart."""
+    shape = (matrix.shape[0], matrix.shape[1] // 2)
+    left, right = np.split(matrix.data, 2, axis=1)
+    return Packed(matrix.format, shape, left), Packed(matrix.format, shape, right)
+
+
 def to_float32(tensor: Packed) -> NDArray[np.float32]:
     """Return a writable copy of a tensor in a float format."""
     if tensor.format.name == "BF16":

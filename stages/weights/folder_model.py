@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,6 +14,7 @@ from msgspec import Meta
 from stages.errors import ModelError
 from stages.weights.description import (
     Description,
+    Family,
     Index,
     Mixer,
     Size,
@@ -21,11 +23,12 @@ from stages.weights.description import (
     find_family,
 )
 from stages.weights.inventory import Inventory, Stored
-from stages.weights.layout import Tensor, model_tensors
+from stages.weights.layout import Tensor, model_tensors, mtp_tensors
 from stages.weights.rotary import Floats, llama3_divisors
-from stages.weights.safetensors_file import INT64, read_config, read_tensors
+from stages.weights.safetensors_file import INT64, read_config, read_tensors, weight_files
 from stages.weights.spec import ModelSpec, NgramSpec
 
+MTP_ROOT = "mtp."
 _PROJECTIONS = ("gate", "up", "down")
 _NGRAMS = "ple.ple_embedding"
 _MIXER_PARTS = {
@@ -36,6 +39,7 @@ _MIXER_PARTS = {
 }
 _MIXERS = {
     "output_hc": "hyper_connection_mixer",
+    "nextn.hc_head": "hyper_connection_mixer",
     "hc_attn": "attn_hyper_connection",
     "hc_ffn": "mlp_hyper_connection",
 }
@@ -61,6 +65,11 @@ _MODULES = {
     **{f"ffn_{x}": f"mlp.{x}_proj" for x in _PROJECTIONS},
     **{f"ffn_{x}_shexp": f"mlp.shared_expert.{x}_proj" for x in _PROJECTIONS},
     **{f"{a}_{b}": f"{x}.{y}" for a, x in _MIXERS.items() for b, y in _MIXER_PARTS.items()},
+    "nextn.embedding_proj": "fc_embedding",
+    "nextn.hidden_proj": "fc_hidden",
+    "nextn.enorm": "pre_fc_norm_embedding",
+    "nextn.hnorm": "pre_fc_norm_hidden",
+    "nextn.head_norm": "norm",
     **{f"ple_{x}": f"ple.{x}_proj" for x in ("key", "value")},
     **{f"ple_{x}": f"ple.{x}" for x in ("conv1d", "norm_key", "norm_query", "norm_conv")},
 }
@@ -79,6 +88,7 @@ _GRANITE_NAMES = {
 }
 _FUSED = {  # by the role of the first rows: the role of the rest, and the fused tensor's names
     "indexer.q_proj": ("indexer.k_proj", ["self_attn.indexer.index_qk_proj.weight"]),
+    "nextn.embedding_proj": ("nextn.hidden_proj", ["fc.weight"]),
     "ffn_gate_exps": (
         "ffn_up_exps",
         [
@@ -94,7 +104,7 @@ _LayerType = Literal[
 
 
 def _is_text_weight(name: str) -> bool:
-    ignored = name.startswith(("mtp.", "model.visual.", "visual."))
+    ignored = name.startswith((MTP_ROOT, "model.visual.", "visual."))
     return not ignored and not name.endswith("rotary_emb.inv_freq")  # old checkpoints saved it
 
 
@@ -141,9 +151,6 @@ class FolderDescription(Description):
         wrapped = any(name.startswith("model.language_model.") for name in inventory.left)
         self.root = "model.language_model." if wrapped else "model."
 
-    def prefix(self, layer: int | None) -> str:
-        return self.root if layer is None else f"{self.root}layers.{layer}."
-
     def vocabulary(self) -> tuple[int, bool]:
         return self.get("vocab_size"), self.may_tie and "lm_head.weight" not in self.inventory.left
 
@@ -179,7 +186,7 @@ class FolderDescription(Description):
         return self.get("indexer_compress_ratio")
 
     def _integers(self, layer: int, buffer: str) -> tuple[int, ...]:
-        name = f"{self.prefix(layer)}{_NGRAMS}.{buffer}"
+        name = f"{self.root}layers.{layer}.{_NGRAMS}.{buffer}"
         found = self.inventory.peek(name)
         is_list = found.format is INT64 and len(found.shape) == 1 and found.shape[0] <= 4096
         self.require(is_list, f"{name} is not a short list of 64-bit integers")
@@ -203,10 +210,25 @@ class FolderDescription(Description):
         )
 
 
-def _name(source: FolderDescription, tensor: Tensor) -> str:
+@dataclass(frozen=True)
+class _Module:
+    """The trunk or the MTP block. Each numbers its own layers from 0."""
+
+    inventory: Inventory
+    family: Family
+    root: str
+    first_layer: int = 0
+
+    def prefix(self, tensor: Tensor) -> str:
+        if tensor.layer is None or tensor.role.startswith("nextn."):
+            return self.root
+        return f"{self.root}layers.{tensor.layer - self.first_layer}."
+
+
+def _name(source: _Module, tensor: Tensor) -> str:
     if tensor.role == "output":
         return "lm_head.weight"
-    prefix = source.prefix(tensor.layer)
+    prefix = source.prefix(tensor)
     if source.family.multipliers and tensor.role in _GRANITE_NAMES:
         published, newer = (prefix + name for name in _GRANITE_NAMES[tensor.role])
         return newer if newer in source.inventory.left else published
@@ -226,10 +248,10 @@ def _conversion(tensor: Tensor, qwen: bool) -> Callable[[Floats], Floats] | None
     return None
 
 
-def _take(source: FolderDescription, tensor: Tensor, spec: ModelSpec) -> Stored:
+def _take(source: _Module, tensor: Tensor, spec: ModelSpec) -> Stored:
     inventory = source.inventory
     if spec.ngram and tensor.kind == "table":
-        table = f"{source.prefix(spec.ngram.layer)}{_NGRAMS}.ngram_embedding"
+        table = f"{source.root}layers.{spec.ngram.layer}.{_NGRAMS}.ngram_embedding"
         names = _numbered(inventory, table + ".shard_{}.weight") or [f"{table}.weight"]
         return Stored(tensor, inventory.take_parts(names, tensor))
     name = _name(source, tensor)
@@ -238,31 +260,50 @@ def _take(source: FolderDescription, tensor: Tensor, spec: ModelSpec) -> Stored:
         if names := _numbered(inventory, pattern)[: tensor.shape[0]]:
             inventory.peek(pattern.format(min(len(names), tensor.shape[0] - 1)))  # names a gap
             return Stored(tensor, inventory.take_parts(names, tensor))
-    if tensor.role in _FUSED and name not in inventory.left:  # report it as it is published
-        fused_names = _FUSED[tensor.role][1]
-        name = source.prefix(tensor.layer) + fused_names[1 if source.family.multipliers else 0]
+    published_apart = spec.streams and tensor.role == "nextn.embedding_proj"
+    if tensor.role in _FUSED and name not in inventory.left and not published_apart:
+        fused_names = _FUSED[tensor.role][1]  # report it as it is published
+        name = source.prefix(tensor) + fused_names[1 if source.family.multipliers else 0]
     convert = _conversion(tensor, source.family.qwen)
     return Stored(tensor, (inventory.take(name, tensor.shape),), convert=convert)
 
 
-def _take_all(source: FolderDescription, spec: ModelSpec) -> Iterator[Stored]:
-    tensors = {(tensor.layer, tensor.role): tensor for tensor in model_tensors(spec)}
+def _take_all(source: _Module, wanted: Iterable[Tensor], spec: ModelSpec) -> list[Stored]:
+    tensors, stored = {(tensor.layer, tensor.role): tensor for tensor in wanted}, []
     for tensor in tensors.values():
         rest, fused_names = _FUSED.get(tensor.role, ("", []))
         for fused in fused_names:
             second = tensors[tensor.layer, rest]
             source.inventory.unfuse(
-                source.prefix(tensor.layer) + fused,
+                source.prefix(tensor) + fused,
                 (_name(source, tensor), tensor),
                 (_name(source, second), second),
             )
-        yield _take(source, tensor, spec)
+        stored.append(_take(source, tensor, spec))
+    source.inventory.require_empty()
+    return stored
 
 
 def match_folder(folder: Path) -> tuple[ModelSpec, list[Stored]]:
     source = FolderDescription(folder)
-    source.attach(Inventory(folder, read_tensors(folder, _is_text_weight)))
+    files = [folder / name for name in weight_files(folder)]
+    source.attach(Inventory(folder, read_tensors(files, _is_text_weight)))
     spec = build_spec(source)
-    stored = list(_take_all(source, spec))
-    source.inventory.require_empty()
-    return spec, stored
+    trunk = _Module(source.inventory, source.family, source.root)
+    return spec, _take_all(trunk, model_tensors(spec), spec)
+
+
+def _is_mtp_weight(name: str) -> bool:
+    """Only the first block drafts, and the trunk's embedding and head serve it."""
+    if name.startswith(f"{MTP_ROOT}layers."):
+        return name.startswith(f"{MTP_ROOT}layers.0.")
+    return name.startswith(MTP_ROOT) and name.split(".")[1] not in ("embed_tokens", "lm_head")
+
+
+def match_safetensors_mtp(path: Path, files: Sequence[Path], spec: ModelSpec) -> list[Stored]:
+    """Return the MTP block in `path`'s files for a model of this shape, or nothing."""
+    if not (tensors := read_tensors(files, _is_mtp_weight)):
+        return []
+    family = find_family(path, "model_type", spec.family)
+    block = _Module(Inventory(path, tensors), family, MTP_ROOT, spec.layers)
+    return _take_all(block, mtp_tensors(spec), spec)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -22,7 +22,7 @@ from stages.weights.description import (
 from stages.weights.files import to_float32
 from stages.weights.gguf_file import Gguf
 from stages.weights.inventory import Inventory, Stored
-from stages.weights.layout import Tensor, model_tensors
+from stages.weights.layout import Tensor, model_tensors, mtp_tensors
 from stages.weights.rotary import Floats
 from stages.weights.spec import ModelSpec, NgramSpec
 
@@ -65,6 +65,12 @@ _FUSED = {  # by the role of the first rows: the fused tensor, and the role of t
     "hc_attn_down": ("hc_attn_down_inject", "hc_attn_inject"),
     "hc_ffn_down": ("hc_ffn_down_inject", "hc_ffn_inject"),
     "ffn_gate_exps": ("ffn_gate_up_exps", "ffn_up_exps"),
+    "nextn.embedding_proj": ("nextn.eh_proj", "nextn.hidden_proj"),
+}
+_MTP_ALIASES = {  # what other publishers call Flash-Next's final mixer, the surest name first
+    "nextn.hc_head_norm": ("blk.{}.nextn.shared_head_norm.weight", "output_hc_norm.weight"),
+    "nextn.hc_head_down": ("output_hc_down.weight",),
+    "nextn.hc_head_up": ("output_hc_up.weight",),
 }
 
 
@@ -156,6 +162,8 @@ def gguf_name(tensor: Tensor, spec: ModelSpec) -> str:
     """Return a tensor's name in a file."""
     if tensor.role == "ffn_norm" and spec.delta:
         tensor = tensor._replace(role="post_attention_norm")
+    if tensor.role == "nextn.head_norm":
+        tensor = tensor._replace(role="nextn.shared_head_norm")
     return tensor.name + {"ssm_a": "", "ssm_dt": ".bias"}.get(tensor.role, ".weight")
 
 
@@ -179,6 +187,23 @@ def _take(inventory: Inventory, tensor: Tensor, spec: ModelSpec) -> Stored:
     return Stored(tensor, (found,), paired_head_dim=spec.attention.head_dim if paired else 0)
 
 
+def _take_all(inventory: Inventory, wanted: Iterable[Tensor], spec: ModelSpec) -> list[Stored]:
+    tensors = {(tensor.layer, tensor.role): tensor for tensor in wanted}
+    for first in tensors.values():
+        if first.role in _FUSED:
+            fused, rest = _FUSED[first.role]
+            second = tensors[first.layer, rest]
+            fused_name = gguf_name(first._replace(role=fused), spec)
+            if first.role == "nextn.embedding_proj":
+                inventory.peek(fused_name)  # no file has the halves, so report the whole
+            inventory.unfuse(
+                fused_name, (gguf_name(first, spec), first), (gguf_name(second, spec), second)
+            )
+    stored = [_take(inventory, tensor, spec) for tensor in tensors.values()]
+    inventory.require_empty()
+    return stored
+
+
 def match_gguf(file: Gguf) -> tuple[ModelSpec, list[Stored]]:
     inventory = Inventory(file.path, file.tensors)
     source = GgufDescription(file.path, file.metadata, inventory)
@@ -186,16 +211,30 @@ def match_gguf(file: Gguf) -> tuple[ModelSpec, list[Stored]]:
     spec = build_spec(source)
     if not spec.delta:
         source.only("rope.dimension_count", spec.attention.head_dim)
-    tensors = {(tensor.layer, tensor.role): tensor for tensor in model_tensors(spec)}
-    for first in tensors.values():
-        if first.role in _FUSED:
-            fused, rest = _FUSED[first.role]
-            second = tensors[first.layer, rest]
-            inventory.unfuse(
-                gguf_name(first._replace(role=fused), spec),
-                (gguf_name(first, spec), first),
-                (gguf_name(second, spec), second),
-            )
-    stored = [_take(inventory, tensor, spec) for tensor in tensors.values()]
-    inventory.require_empty()
-    return spec, stored
+    return spec, _take_all(inventory, model_tensors(spec), spec)
+
+
+def match_gguf_mtp(file: Gguf, spec: ModelSpec) -> list[Stored]:
+    """Return the file's MTP block for a model of this shape, or nothing if it has no such block."""
+    if not (marks := [name for name in file.tensors if ".nextn." in name]):
+        return []
+    prefix = f"blk.{spec.layers}."
+    architecture = find_family(file.path, "model_type", spec.family).architecture
+    if (found := file.metadata.get("general.architecture")) != architecture:
+        raise ModelError(
+            f"{file.path} holds the MTP block of a {found!r:.40} model, not of a {architecture!r}"
+        )
+    if not any(name.startswith(prefix) for name in marks):
+        raise ModelError(
+            f"{file.path} belongs to another model: it has {min(marks)!r:.80}, and the MTP block "
+            f"of a model with {spec.layers} layers is blk.{spec.layers}"
+        )
+    block = {name: tensor for name, tensor in file.tensors.items() if name.startswith(prefix)}
+    for copy in ("embed_tokens", "shared_head_head"):  # the trunk's serve
+        block.pop(f"{prefix}nextn.{copy}.weight", None)
+    for role, patterns in _MTP_ALIASES.items() if spec.streams else ():
+        for alias in (pattern.format(spec.layers) for pattern in patterns):
+            if alias in file.tensors:
+                block.pop(alias, None)
+                block.setdefault(f"{prefix}{role}.weight", file.tensors[alias])
+    return _take_all(Inventory(file.path, block), mtp_tensors(spec), spec)

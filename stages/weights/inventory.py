@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stages.errors import ModelError
-from stages.weights.files import cut_rows
+from stages.weights.files import cut_rows, halve_columns
 from stages.weights.formats import FORMATS, Packed
 from stages.weights.layout import Tensor
 from stages.weights.rotary import Floats
@@ -74,9 +74,21 @@ class Inventory:
         if name not in self.left or first[0] in self.left or second[0] in self.left:
             return
         *stack, rows, width = first[1].shape
+        if first[1].role == "nextn.embedding_proj":  # the one pair that lies side by side
+            self.left[first[0]], self.left[second[0]] = self._take_halves(name, rows, width)
+            return
         fused = self.take(name, (*stack, rows + second[1].shape[-2], width))
         self.left[first[0]] = cut_rows(fused, slice(rows))
         self.left[second[0]] = cut_rows(fused, slice(rows, None))
+
+    def _take_halves(self, name: str, rows: int, width: int) -> tuple[Packed, Packed]:
+        fused = self.take(name, (rows, 2 * width))
+        if width % fused.format.block_weights:
+            raise ModelError(
+                f"{self.path}: {name} is {fused.format.name}, whose blocks straddle its two "
+                f"halves of {width} columns. Quantize that tensor to Q8_0"
+            )
+        return halve_columns(fused)
 
     def require_empty(self) -> None:
         if not self.left:

@@ -90,7 +90,7 @@ def _layer(spec: ModelSpec, layer: int) -> Iterator[Tensor]:
             yield Tensor(f"{block}_norm", (spec.width,), "norm")
     if spec.ngram and spec.ngram.layer == layer:
         yield from _ngram_mixer(spec.ngram, spec.width, spec.residual_width)
-    if spec.delta and spec.mixers[layer] == "delta":
+    if spec.delta and spec.mixer(layer) == "delta":
         yield from _delta(spec.delta, spec.width)
     else:
         yield from _attention(spec.attention, spec.width)
@@ -114,3 +114,19 @@ def model_tensors(spec: ModelSpec) -> Iterator[Tensor]:
         yield Tensor("output_norm", (spec.width,), "norm")
     for layer in range(spec.layers):
         yield from (tensor._replace(layer=layer) for tensor in _layer(spec, layer))
+
+
+def mtp_tensors(spec: ModelSpec) -> Iterator[Tensor]:
+    """Yield the MTP block's tensors: one more attention layer, its input and its final entry."""
+    tensors = [
+        *_layer(spec, spec.layers),
+        Tensor("nextn.embedding_proj", (spec.width, spec.width)),
+        Tensor("nextn.hidden_proj", (spec.width, spec.width)),
+        Tensor("nextn.enorm", (spec.width,), "norm"),
+        Tensor("nextn.hnorm", (spec.residual_width,), "norm"),
+    ]
+    if spec.streams:
+        tensors += _stream_mixer("nextn.hc_head", spec.streams, spec.residual_width)
+    else:
+        tensors.append(Tensor("nextn.head_norm", (spec.width,), "norm"))
+    return (tensor._replace(layer=spec.layers) for tensor in tensors)

@@ -6,7 +6,7 @@ The `safetensors` package hands out copies, and NumPy has no bfloat16, so the fi
 from __future__ import annotations
 
 import codecs
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -58,11 +58,12 @@ def read_config(folder: Path) -> dict[str, Any]:
     return _read_json(folder / "config.json", dict[str, Any])
 
 
-def weight_files(folder: Path) -> list[str]:
-    """Return the names of the files that hold the folder's model."""
+def weight_files(folder: Path, prefix: str = "") -> list[str]:
+    """Return the names of the files that hold the folder's model, or its tensors under `prefix`."""
     if not (folder / INDEX).exists():
         return [SINGLE_FILE]
-    names = sorted(set(_read_json(folder / INDEX, _Index).weight_map.values()))
+    files = _read_json(folder / INDEX, _Index).weight_map
+    names = sorted({name for tensor, name in files.items() if tensor.startswith(prefix)})
     for name in names:
         if not name.isprintable() or Path(name).is_absolute() or ".." in Path(name).parts:
             raise ModelError(f"{folder / INDEX} names {name!r:.80}, which is not in its folder")
@@ -103,12 +104,12 @@ def _type_and_shape(path: Path, name: str, entry: _Entry) -> tuple[Format, tuple
     return kind, shape
 
 
-def read_tensors(folder: Path, wanted: Callable[[str], bool]) -> dict[str, Packed]:
-    """Return the tensors whose names are `wanted`, from all the folder's files."""
+def read_tensors(paths: Iterable[Path], wanted: Callable[[str], bool]) -> dict[str, Packed]:
+    """Return the tensors whose names are `wanted`, from all the files."""
     tensors: dict[str, Packed] = {}
-    for name in weight_files(folder):
-        found = _read_file(folder / name, wanted)
+    for path in paths:
+        found = _read_file(path, wanted)
         if repeated := found.keys() & tensors.keys():
-            raise ModelError(f"{folder / name} repeats the tensor {min(repeated)!r:.120}")
+            raise ModelError(f"{path} repeats the tensor {min(repeated)!r:.120}")
         tensors |= found
     return tensors

@@ -106,6 +106,10 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     def layers(self) -> int:
         return len(self.mixers)
 
+    def mixer(self, layer: int) -> Literal["attention", "delta"]:
+        """Like `mixers[layer]`, but also for the MTP block, which is layer number `layers`."""
+        return "attention" if layer == self.layers else self.mixers[layer]
+
     @property
     def residual_width(self) -> int:
         """The values that a row carries from layer to layer, and from stage to stage."""
