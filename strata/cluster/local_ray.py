@@ -10,9 +10,8 @@ import site
 import sys
 import tempfile
 import threading
-import time
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from typing import Any
 import psutil
 
 from strata.cluster.errors import EngineError
+from strata.cluster.sweeper import STOP_SIGNALS, Sweeper
 
 _SETTINGS = {
     # Without these two, Ray listens on every interface and reports on its use.
@@ -39,9 +39,8 @@ _SETTINGS = {
     "RAY_task_events_report_interval_ms": "0",
 }
 _OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray takes; nothing is stored there
-# A socket's path holds 103 bytes on macOS, and Ray adds about 80 to the temporary folder's.
-_MAX_TEMP_ROOT_BYTES = 20
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# A socket's path holds 103 bytes on macOS, and up to 84 are added to the temporary folder's.
+_MAX_TEMP_ROOT_BYTES = 19
 
 
 @contextmanager
@@ -51,11 +50,11 @@ def local_ray(actors: int, gpus: int) -> Iterator[Path]:
     Nothing may import Ray before this is entered, because it reads its settings on import.
     """
     short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_ROOT_BYTES
-    temp = tempfile.TemporaryDirectory(prefix="strata-", dir=None if short else "/tmp")
-    folder = Path(temp.name)
+    folder = Path(tempfile.mkdtemp(prefix="strata-", dir=None if short else "/tmp"))
+    sweeper = Sweeper(folder)
     # The user's own variables could point at another cluster, or open this one.
     inherited = dict.fromkeys(name for name in os.environ if name.startswith("RAY_"))
-    unhandled = [number for number in _STOP_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
+    unhandled = [number for number in STOP_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
     # Ray's processes die with the thread that starts them, however it ends. On a thread of its own
     # Ray leaves the signal handlers alone, and Ctrl-C cannot break off a start halfway.
     with (
@@ -64,16 +63,19 @@ def local_ray(actors: int, gpus: int) -> Iterator[Path]:
         ThreadPoolExecutor(1, "ray") as thread,
     ):
         try:
-            thread.submit(_start, folder, actors, gpus).result()
+            start = thread.submit(_start, folder, actors, gpus)
+            while wait([start], 0.1).not_done:
+                sweeper.watch(_ray_pids(folder))
+            start.result()
             yield folder
         finally:
-            with _handling(list(_STOP_SIGNALS), lambda *_: None), temp:
-                thread.submit(_stop, folder).result()
+            with _handling(STOP_SIGNALS, lambda *_: None):
+                thread.submit(_stop, folder, sweeper).result()
 
 
 def actor_last_words(folder: Path, pid: int) -> str:
     """Return the end of what an actor wrote to its standard error."""
-    logs = folder.glob(f"session_latest/logs/worker-*-{pid}.err")
+    logs = folder.glob(f"ray/session_latest/logs/worker-*-{pid}.err")
     lines = [line for log in logs for line in log.read_text(errors="replace").splitlines()]
     return "\n".join([line for line in lines if not line.startswith(":")][-20:])  # ":" is Ray's
 
@@ -82,9 +84,10 @@ def _start(folder: Path, actors: int, gpus: int) -> None:
     # Where HOME lacks this file, Ray asks the clouds' metadata addresses where it is running.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     import ray
-    from ray._private import ray_constants
+    from ray._private import ray_constants, worker
 
     assert not ray_constants.ENABLE_RAY_CLUSTER, "Ray was imported before its settings were made"
+    worker._worker_logs_enabled = False  # or Ray's account of a lost actor lands in stdout
     with _environment({"PYTHONUSERBASE": site.getuserbase(), "HOME": str(folder)}):
         try:
             ray.init(
@@ -95,41 +98,30 @@ def _start(folder: Path, actors: int, gpus: int) -> None:
                 include_dashboard=False,
                 log_to_driver=False,
                 logging_level=logging.CRITICAL,
-                _temp_dir=str(folder),
+                _temp_dir=str(folder / "ray"),  # Ray opens its own folder to all users
             )
         except Exception as error:
             raise EngineError(f"Ray could not start: {error}") from error
 
 
-def _stop(folder: Path) -> None:
-    import ray
-
-    processes = _ray_processes(folder)
+def _stop(folder: Path, sweeper: Sweeper) -> None:
     try:
+        import ray
+
+        sweeper.watch(_ray_pids(folder))
         ray.shutdown()
     finally:
-        _kill(processes)
+        sweeper.sweep()
 
 
-def _ray_processes(folder: Path) -> list[psutil.Process]:
-    """Return this process's children that name the folder in their command, and all theirs."""
+def _ray_pids(folder: Path) -> list[int]:
+    """Return this process's children that name Ray's folder in their command, and all theirs."""
     found = []
     for child in psutil.Process().children():
         with suppress(psutil.Error):
-            if any(str(folder) in argument for argument in child.cmdline()):
+            if any(str(folder / "ray") in argument for argument in child.cmdline()):
                 found += [child, *child.children(recursive=True)]
-    return found
-
-
-def _kill(processes: list[psutil.Process]) -> None:
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    deadline = time.monotonic() + 30  # unmapping a large model takes seconds
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-                time.sleep(0.01)
+    return [process.pid for process in found]
 
 
 @contextmanager
@@ -150,7 +142,7 @@ def _environment(changes: Mapping[str, str | None]) -> Iterator[None]:
 
 
 @contextmanager
-def _handling(numbers: list[signal.Signals], handler: Callable[[int, Any], None]) -> Iterator[None]:
+def _handling(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             for number in numbers:

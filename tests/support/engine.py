@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -13,13 +14,9 @@ from pathlib import Path
 
 import psutil
 
+from strata.cluster.sweeper import is_running
+
 ROOT = Path(__file__).parents[2]
-
-
-def is_running(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def wait_until(condition, seconds=30):
@@ -47,6 +44,8 @@ class Launcher:
                 stderr=subprocess.STDOUT,
                 cwd=ROOT,
                 env=os.environ | {"TMPDIR": str(self.temp), **env},
+                # A shell starts background jobs, as this test run may be, with Ctrl-C ignored.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
         self.pid = self.process.pid
 
@@ -107,8 +106,9 @@ def launch(*arguments, env=None):
             try:
                 launcher.descendants()
                 launcher.process.terminate()
-                status = launcher.wait_for_exit()
-                if status < 0:  # it was killed, and its children have yet to notice
+                if (
+                    launcher.wait_for_exit() < 0
+                ):  # it was killed, and its children have yet to notice
                     wait_until(lambda: not launcher.descendants())
             finally:
                 launcher.process.kill()
@@ -118,7 +118,7 @@ def launch(*arguments, env=None):
                         process.kill()
                 log = launcher.log
         assert not left, f"processes were left: {left}\n{log}"
-        assert status < 0 or not list(launcher.temp.glob("strata-*")), "a folder was left"
+        assert not list(launcher.temp.glob("strata-*")), "a folder was left"
 
 
 @contextmanager

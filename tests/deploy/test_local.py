@@ -1,0 +1,89 @@
+"""deploy/local.sh, with a stand-in for Python that installs nothing and records its calls."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.engine import ROOT
+
+DEFAULT = "HuggingFaceTB/SmolLM2-360M-Instruct"
+PYTHON = f"""#!/bin/sh
+case "$1 $2" in
+"-m venv") mkdir -p "$4/bin" && cp "$0" "$4/bin/python" && cp "${{0%/*}}/strata" "$4/bin" ;;
+"-m pip") echo "$@" >>"$PIP_CALLS"; test "$3" != install || exit "${{PIP_STATUS:-0}}" ;;
+*) PYTHONPATH="{ROOT}:$PYTHONPATH" exec "{sys.executable}" "$@" ;;
+esac
+"""
+
+
+class Machine:
+    def __init__(self, folder):
+        self.folder, self.checkout = folder, folder / "a checkout"
+        shutil.copytree(ROOT / "deploy", self.checkout / "deploy")
+        (self.checkout / "pyproject.toml").write_text("one")
+        self.program("python3", PYTHON)
+        self.program("strata", '#!/bin/sh\nprintf "%s\\n" "$@"')
+        self.program("nvidia-smi", "#!/bin/sh\nexit 9")
+
+    def program(self, name, text):
+        (self.folder / name).write_text(text)
+        (self.folder / name).chmod(0o755)
+
+    def run(self, *arguments, **variables):
+        """Return the result, and the calls of `pip install`."""
+        calls = self.folder / "calls"
+        calls.write_text("")
+        env = os.environ | {"PATH": f"{self.folder}:{os.environ['PATH']}", "PIP_CALLS": str(calls)}
+        result = subprocess.run(
+            [self.checkout / "deploy/local.sh", *arguments],
+            cwd=self.folder,
+            env=env | {"PYTHON": "python3", **variables},
+            capture_output=True,
+            text=True,
+        )
+        return result, [line for line in calls.read_text().splitlines() if "pip install" in line]
+
+
+@pytest.fixture
+def machine(tmp_path):
+    return Machine(tmp_path)
+
+
+def test_it_installs_only_when_something_has_changed(machine):
+    result, installs = machine.run("my model")
+    assert result.stdout.splitlines() == ["serve", "my model"]
+    assert installs[-1].endswith(f"--editable {machine.checkout}")
+    assert installs[0].endswith("+cpu") == (sys.platform == "linux")
+    assert machine.run("my model")[1] == []
+    (machine.checkout / "pyproject.toml").write_text("two")
+    assert machine.run("my model")[1] == installs
+    machine.program("nvidia-smi", "#!/bin/sh\necho GPU 0: NVIDIA GeForce RTX 3090")
+    assert machine.run("my model")[1] == [f"{installs[-1]}[cuda]"]
+
+
+def test_a_failed_install_is_tried_again(machine):
+    result, _ = machine.run(PIP_STATUS="1")
+    assert result.returncode == 1 and "pip could not install" in result.stderr
+    assert machine.run()[1]
+
+
+def test_the_default_model_is_added_only_where_none_is_named(machine):
+    def served(*arguments, **variables):
+        return machine.run(*arguments, **variables)[0].stdout.split()[1:]
+
+    (machine.folder / "named.toml").write_text('model = "a/b"')
+    assert served() == [DEFAULT]
+    assert served("--port", "9") == [DEFAULT, "--port", "9"]
+    assert served("--port", "9", "a/b") == ["--port", "9", "a/b"]
+    assert served("--config", "named.toml") == ["--config", "named.toml"]
+    assert served(STRATA_MODEL="a/b") == []
+    assert served("--no-such-flag") == ["--no-such-flag"]
+
+
+def test_an_old_python_is_refused(machine):
+    machine.program("python3", "#!/bin/sh\nexit 1")
+    result, _ = machine.run()
+    assert result.returncode == 1 and "needs Python 3.11 or later" in result.stderr

@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+import torch
+
+from stages.actor import Counters, portable_error
+from stages.errors import DeviceError, ModelError, StrataError
+from stages.messages import Segment, Window
+
+
+def window(*sizes):
+    segments = [Segment(slot=0, start=0, tokens=[0] * n, settled=n, pages=[0]) for n in sizes]
+    return Window(0, segments)
+
+
+def test_only_windows_of_single_rows_count_as_decoding():
+    counters = Counters()
+    for sizes, seconds in (((5,), 1), ((1,), 2), ((1, 1), 4), ((1, 2), 8)):
+        counters.count(window(*sizes), seconds)
+    assert counters == Counters(4, 11, 15, 2, 6)
+
+
+@pytest.mark.parametrize(
+    "allocate",
+    [
+        lambda: torch.empty(1 << 58),
+        lambda: np.empty(1 << 58),
+        pytest.param(lambda: torch.empty(1 << 40, device="cuda"), marks=pytest.mark.gpu),
+    ],
+)
+def test_running_out_of_memory_is_one_line_with_a_remedy(allocate):
+    with pytest.raises((RuntimeError, MemoryError)) as caught:
+        allocate()
+    error = portable_error(caught.value)
+    assert type(error) is DeviceError and "\n" not in str(error)
+    assert str(error).startswith("out of memory (") and "--max-context" in str(error)
+
+
+def test_a_bug_keeps_its_traceback_and_bad_input_its_message():
+    with pytest.raises(RuntimeError) as caught:
+        torch.ones(2) @ torch.ones(3)
+    error = portable_error(caught.value)
+    assert type(error) is StrataError and "torch.ones(2) @" in str(error)
+    assert portable_error(damaged := ModelError("cut short")) is damaged
