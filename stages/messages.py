@@ -5,6 +5,9 @@ from __future__ import annotations
 from msgspec import Struct
 
 PAGE_TOKENS = 64
+# A segment of up to this many rows is a step, and may hold guesses. A longer one is a chunk.
+STEP_ROWS = 16
+MAX_STEP_ROWS = 256  # in one window, which also has at most this many outputs
 MAX_TOP_LOGPROBS = 20
 
 
@@ -25,10 +28,13 @@ class Sampling(Struct, frozen=True, kw_only=True):
 
 
 class Admission(Struct, frozen=True):
-    """Hands a slot to a new request."""
+    """Hands a slot to a request. It comes with the request's first segment in that slot."""
 
     sampling: Sampling
     prompt_tokens: int
+    # If that segment starts after 0: the tokens before it, and the pages that hold them.
+    prefix: list[int] = []
+    prefix_pages: list[int] = []
 
 
 class Segment(Struct, frozen=True, kw_only=True):
@@ -45,7 +51,14 @@ class Segment(Struct, frozen=True, kw_only=True):
     # It is `end` unless rows are guesses.
     settled: int
     pages: list[int]  # the KV pages that hold rows `start` to `end`, in order
-    outputs: int = 0  # a token is sampled after each of this many last rows
+    # A token is sampled after each of this many last rows. All but the first of those rows are
+    # drafts: one is accepted if it is the sample before it, and those before it were accepted.
+    outputs: int = 0
+    next_token: int | None = None  # what follows a segment without outputs; the MTP block reads it
+    drafts: int = 0  # MTP drafts wanted, to follow the last accepted row's sample
+    # A guess holds only if the slot's previous segment is accepted whole and its last sample is
+    # this one's first token. The last stage knows, and skips a window of nothing but failed ones.
+    guess: bool = False
     admission: Admission | None = None
     positions: list[tuple[int, int, int]] | None = None  # rotary; None: each row's own index
 
@@ -54,8 +67,43 @@ class Segment(Struct, frozen=True, kw_only=True):
         return self.start + len(self.tokens)
 
 
+class SaveState(Struct, frozen=True, tag=True):
+    """Copy all of a slot's state but its pages to a checkpoint.
+
+    A slot that loads it may start a segment wherever the saved slot could have.
+    """
+
+    slot: int
+    checkpoint: int
+
+
+class LoadState(Struct, frozen=True, tag=True):
+    checkpoint: int
+    slot: int
+
+
+class CopyState(Struct, frozen=True, tag=True):
+    """From one checkpoint to another, as when one is parked in RAM."""
+
+    source: int
+    target: int
+
+
+class CopyPages(Struct, frozen=True, tag=True):
+    """The sources lie all on the device or all in RAM, and so do the targets."""
+
+    sources: list[int]
+    targets: list[int]
+
+
+Move = SaveState | LoadState | CopyState | CopyPages
+
+
 class Window(Struct, frozen=True, tag=True):
-    """One pass over some rows. A slot has at most one segment in it.
+    """Moves of state, in order, and then one pass over some rows. Either may be empty.
+
+    A slot has at most one segment in it. With a segment of over `STEP_ROWS` rows it has at most
+    `Capacity.window_rows` rows, all settled; else at most `Capacity.step_rows`.
 
     Between stages it travels with the rows' residuals, as raw float32 [rows, residual_width].
     """
@@ -63,6 +111,7 @@ class Window(Struct, frozen=True, tag=True):
     serial: int
     segments: list[Segment]
     stage_seconds: list[float] = []  # each stage appends the time that it took
+    moves: list[Move] = []
 
     @property
     def rows(self) -> int:
@@ -77,12 +126,19 @@ class Sample(Struct, frozen=True, array_like=True):
     alternatives: list[tuple[int, float]] = []  # likeliest first
 
 
+class Draft(Struct, frozen=True, array_like=True):
+    token: int
+    logprob: float  # the drafter's own, before bias, penalties or filters
+
+
 class Verdict(Struct, frozen=True, tag=True):
     """The last stage's answer to a window."""
 
     serial: int
-    samples: list[list[Sample]]  # for each segment, one for each of its outputs
+    # For each segment: the samples that accepted its drafts, and one more. None for a failed guess.
+    samples: list[list[Sample]]
     stage_seconds: list[float]
+    drafts: list[list[Draft]] = []  # for each segment, if the stages have an MTP block
 
 
 class Capacity(Struct, frozen=True, kw_only=True):
@@ -92,7 +148,15 @@ class Capacity(Struct, frozen=True, kw_only=True):
     pages: int
     context_tokens: int  # in one slot
     window_rows: int
+    step_rows: int = STEP_ROWS  # in a window of steps; at most MAX_STEP_ROWS
     unsettled_rows: int = 0  # in one slot
+    drafts: int = 0  # the most MTP drafts that a segment may ask for; 0: there is no MTP block
+    checkpoints: int = 0
+    # Checkpoints and pages in RAM are numbered after those on the device. A checkpoint is saved
+    # and loaded wherever it lies; a page in RAM can only be copied.
+    parked_checkpoints: int = 0
+    parked_pages: int = 0
+    kv_int8: bool = False
 
 
 class StagePlan(Struct, frozen=True, kw_only=True):
@@ -106,3 +170,4 @@ class StagePlan(Struct, frozen=True, kw_only=True):
     exact: bool  # float32 throughout
     threads: int
     ngram_cache_rows: int = 0
+    mtp_path: str | None = None  # where `capacity.drafts` needs an MTP block that the model lacks

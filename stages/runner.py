@@ -14,13 +14,21 @@ from numpy.typing import NDArray
 from stages.batch import Batch, Shape
 from stages.kernels.choose import choose_kernels
 from stages.kernels.reference import Kernels
-from stages.messages import PAGE_TOKENS, Admission, Sample, Sampling, Segment, StagePlan, Window
+from stages.messages import (
+    PAGE_TOKENS,
+    STEP_ROWS,
+    Admission,
+    Sample,
+    Sampling,
+    Segment,
+    StagePlan,
+    Window,
+)
 from stages.models.decoder import Decoder
 from stages.models.source import Source
 from stages.sampling import Sampler
 from stages.staging import Staging
 from stages.state.layers import allocate_state
-from stages.state.sizes import STEP_ROWS
 from stages.weights.checkpoint import open_checkpoint
 from stages.weights.ngrams import NgramTable
 

@@ -13,8 +13,7 @@ from torch import Tensor
 from stages.batch import Batch
 from stages.kernels.reference import Kernels
 from stages.kernels.reference.sample import LOGIT_LIMIT, Rules, SamplerState
-from stages.messages import MAX_TOP_LOGPROBS, Admission, Capacity, Sample, Segment
-from stages.state.sizes import STEP_ROWS
+from stages.messages import MAX_TOP_LOGPROBS, STEP_ROWS, Admission, Capacity, Sample, Segment
 
 _RULE_BITS = struct.Struct("".join("f" if isinstance(field, float) else "i" for field in Rules()))
 _VANISHING = 1e-6  # a temperature or top-p below this is greedy

@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stages.batch import TILE_ROWS, Batch, Shape, Span
-from stages.messages import PAGE_TOKENS, Capacity, Segment
-from stages.state.sizes import STEP_ROWS
+from stages.messages import PAGE_TOKENS, STEP_ROWS, Capacity, Segment
 from stages.state.slots import Slots
 from stages.weights.ngrams import NgramTable
 from stages.weights.spec import ModelSpec

@@ -5,11 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from stages.messages import PAGE_TOKENS, Capacity
+from stages.messages import PAGE_TOKENS, STEP_ROWS, Capacity
 from stages.weights.spec import ModelSpec
-
-# A segment of up to this many rows is a step, and may hold guesses. A longer one is a chunk.
-STEP_ROWS = 16
 
 
 class Store(NamedTuple):

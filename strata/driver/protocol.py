@@ -17,6 +17,8 @@ class Job(Struct, frozen=True, kw_only=True, tag=True):
     max_tokens: int  # at least 1; the context may end the reply sooner
     sampling: Sampling
     stop_tokens: frozenset[int] = frozenset()
+    cache_prompt: bool = True  # False: reuse no earlier prefix
+    boundaries: list[int] = []  # rising lengths of the prompt's prefixes that end at a turn
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -31,3 +33,9 @@ class Output(Struct, frozen=True, kw_only=True, tag=True):
     finish: Literal["stop", "length"] | None = None
     prompt_seconds: float  # from the job's first window to its first token
     decode_seconds: float  # from its first token to its latest
+    # The job's totals so far.
+    cached_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    guesses: int = 0
+    held_guesses: int = 0

@@ -12,7 +12,7 @@ from stages.batch import TILE_ROWS, Batch
 from stages.kernels.gpu.history import load_tile
 from stages.kernels.gpu.intrinsics import await_inputs
 from stages.kernels.gpu.launch import Launcher
-from stages.state.sizes import STEP_ROWS
+from stages.messages import STEP_ROWS
 from stages.weights.spec import IndexerSpec
 
 PAGE_TOKENS = tl.constexpr(messages.PAGE_TOKENS)

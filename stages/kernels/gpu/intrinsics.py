@@ -160,7 +160,7 @@ def bytes_to_halves(
             pack=1,
         )
     else:
-        halves: tl.tuple = ()
+        halves = ()
         for i in tl.static_range(4):
             code = ((word >> 8 * i) & 255).to(tl.float32) - zero
             halves += ((code * scale + bias).to(tl.float16),)

@@ -14,7 +14,7 @@ from stages.kernels.gpu.decode import to_floats
 from stages.kernels.gpu.intrinsics import await_inputs, dot_bytes, half, load_words, to_half
 from stages.kernels.gpu.launch import Launcher
 from stages.kernels.operands import Operand
-from stages.state.sizes import STEP_ROWS
+from stages.messages import STEP_ROWS
 
 _VALUES, _CODES, _SCALES = map(tl.constexpr, range(3))  # the parts of an Operand
 
