@@ -1,10 +1,7 @@
 """The `strata` command. Each command imports its own work, so that the quick ones stay quick."""
 
 import json
-import math
-import os
 import sys
-from collections import Counter
 from io import TextIOWrapper
 from typing import Annotated, Any
 
@@ -14,7 +11,9 @@ from typer import Option
 from typer.core import TyperCommand
 
 from stages.errors import ModelError, StrataError
-from strata.settings import Config, SettingsError, reference, resolve
+from strata.bench.command import bench
+from strata.options import AsJson, finite, require_model, resolve_words
+from strata.settings import Config, SettingsError, reference
 from strata.settings.report import Report, print_line
 
 
@@ -46,39 +45,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"max_content_width": 120},
 )
-AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
-
-
-def _resolve(ctx: typer.Context) -> Config:
-    words = sys.argv[1:]
-    own = [name for option in ctx.command.get_params(ctx) for name in option.opts]
-    for name, count in Counter(word.partition("=")[0] for word in words).items():
-        if name in own and count > 1:
-            print_line(Console(stderr=True), f"notice: {name} is given twice; the last counts")
-    command_line = ["strata", *words]
-    return resolve(ctx.args, os.environ, command_line=command_line, command_flags=own)
-
-
-def _require_model(config: Config) -> str:
-    if config.settings.model is None:
-        raise SettingsError(
-            "no model to run: give MODEL, a Hugging Face name, a checkpoint folder or a GGUF file"
-        )
-    return config.settings.model
 
 
 def _start(ctx: typer.Context) -> tuple[Config, Console, Report]:
-    config, console = _resolve(ctx), Console(stderr=True)
+    config, console = resolve_words(ctx), Console(stderr=True)
     report = Report(console)
     report(config)
-    _require_model(config)
+    require_model(config)
     return config, console, report
-
-
-def _finite(value: float | None) -> float | None:
-    if value is not None and not math.isfinite(value):
-        raise typer.BadParameter(f"needs a number, not {value}")
-    return value
 
 
 @app.command(cls=Command)
@@ -96,7 +70,7 @@ def generate(
     prompt: Annotated[str, Option(help="The text to reply to.")],
     max_tokens: Annotated[int | None, Option(min=1, help="The longest reply.")] = None,
     temperature: Annotated[
-        float | None, Option(min=0, max=100, callback=_finite, help="0 is greedy.")
+        float | None, Option(min=0, max=100, callback=finite, help="0 is greedy.")
     ] = None,
     seed: Annotated[int | None, Option(help="Makes a sampled reply repeatable.")] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the prompt: no chat template.")] = False,
@@ -117,7 +91,7 @@ def show_config(
     schema: Annotated[bool, Option("--schema", help="Print the config file's schema.")] = False,
 ) -> None:
     """Show the effective config. Reads no weights and starts nothing."""
-    config = _resolve(ctx)
+    config = resolve_words(ctx)
     if schema:
         print(json.dumps(reference.schema(), indent=2))
     elif as_json:
@@ -142,52 +116,7 @@ def _with_local_model(config: Config) -> Config:
     return config.for_model(open_checkpoint(path).spec)
 
 
-@app.command(cls=Command)
-def bench(
-    ctx: typer.Context,
-    url: Annotated[str | None, Option(help="Time a running server, and start none.")] = None,
-    prompt_tokens: Annotated[
-        str, Option(metavar="LIST", help="Prompt lengths to time. 0: none.")
-    ] = "4096",
-    depth: Annotated[
-        str, Option(metavar="LIST", help="Context lengths to time decoding at.")
-    ] = "0",
-    decode_tokens: Annotated[int, Option(min=0, help="Tokens to decode. 0: none.")] = 128,
-    repeats: Annotated[int, Option(min=1, help="Timed runs of each case, after a warm-up.")] = 5,
-    greedy: Annotated[bool, Option("--greedy", help="Take the likeliest token.")] = False,
-    synthetic: Annotated[
-        str | None, Option(metavar="PRESET", help="First write this random-weight model to MODEL.")
-    ] = None,
-    tiny: Annotated[bool, Option("--tiny", help="Shrink the synthetic model.")] = False,
-    router_skew: Annotated[
-        float, Option(min=0, callback=_finite, help="How unevenly it uses its experts.")
-    ] = 0.0,
-    as_json: AsJson = False,
-) -> None:
-    """Time MODEL through the HTTP API."""
-    from strata.bench import cases, measure, results
-
-    config, console = _resolve(ctx), Console(stderr=True)
-    workload = cases.Workload(
-        cases.plan_cases(prompt_tokens, depth, decode_tokens), repeats=repeats, greedy=greedy
-    )
-    if not synthetic and (tiny or router_skew):
-        raise SettingsError("--tiny and --router-skew need --synthetic")
-    if url and synthetic:
-        raise SettingsError("--url times a running server, so --synthetic would do nothing")
-    if url:
-        result = measure.time_running(url, config, workload, console)
-    else:
-        model = _require_model(config)
-        if synthetic:
-            from strata.bench.model_file import provide_synthetic
-
-            provide_synthetic(model, synthetic, tiny, router_skew, console)
-        result = measure.time_launched(ctx.args, config, workload, console)
-    if as_json:
-        print(results.to_json(result))
-    else:
-        results.print_table(result, Console())
+app.command(cls=Command)(bench)
 
 
 def main() -> None:
