@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 FAMILIES = ("qwen4_exp", "qwen3_5_moe", "qwen3_5", "granitemoe", "llama")
@@ -82,9 +83,9 @@ _CONFIGS = {
 }
 
 
-def _randomize(model, family):
-    generator = torch.Generator().manual_seed(FAMILIES.index(family))
-    for name, weight in model.named_parameters():
+def _randomize(weights, seed):
+    generator = torch.Generator().manual_seed(seed)
+    for name, weight in weights:
         noise = torch.randn(weight.shape, generator=generator)
         if name.endswith(("A_log", "dt_bias")):
             values = 0.5 * noise - 1  # a state that lasts some tens of tokens
@@ -115,14 +116,40 @@ def random_model(family, **overrides):
     config = transformers.AutoConfig.for_model(model_type, **settings)
     with torch.random.fork_rng(devices=[]):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    _randomize(model, family)
+    _randomize(model.named_parameters(), FAMILIES.index(family))
     model.generation_config.eos_token_id = [IM_END, END_OF_TEXT]
     return model.eval()
 
 
-def write_random_checkpoint(folder, family, **overrides) -> Path:
-    """Save `random_model` in bfloat16, which loses nothing, with a tokenizer and a template."""
-    random_model(family, **overrides).bfloat16().save_pretrained(folder)
+def _random_mtp_block(model):
+    """Return an MTP block for a Qwen model, under the published names."""
+    trunk, width = model.model, model.config.hidden_size
+    layer = next(layer for layer in trunk.layers if hasattr(layer, "self_attn"))
+    shapes = {f"layers.0.{n}": w.shape for n, w in layer.named_parameters() if n[:4] != "ple."}
+    shapes["pre_fc_norm_embedding.weight"] = width
+    shapes["pre_fc_norm_hidden.weight"] = width * getattr(model.config, "hc_count", 1)
+    if mixer := getattr(trunk, "hyper_connection_mixer", None):
+        shapes |= {name: w.shape for name, w in mixer.named_parameters("hyper_connection_mixer")}
+        shapes |= dict.fromkeys(("fc_embedding.weight", "fc_hidden.weight"), (width, width))
+    else:
+        shapes |= {"fc.weight": (width, 2 * width), "norm.weight": width}
+    block = {f"mtp.{name}": torch.zeros(shape) for name, shape in shapes.items()}
+    _randomize(block.items(), len(FAMILIES))
+    return {name: weight.bfloat16() for name, weight in block.items()}
+
+
+def write_random_checkpoint(folder, family, *, mtp=True, **overrides) -> Path:
+    """Save `random_model` in bfloat16, which loses nothing, with a tokenizer and a template.
+
+    A Qwen model also gets a random MTP block, unless `mtp` is off.
+    """
+    model = random_model(family, **overrides).bfloat16()
+    model.save_pretrained(folder)
+    if mtp and family.startswith("qwen"):
+        path = Path(folder) / "model.safetensors"
+        tensors = load_file(path) | _random_mtp_block(model)
+        path.unlink()  # the tensors are mapped from it
+        save_file(tensors, path, {"format": "pt"})
     _write_tokenizer(folder)
     return Path(folder)
 
@@ -130,6 +157,37 @@ def write_random_checkpoint(folder, family, **overrides) -> Path:
 def load_reference(folder):
     """Return transformers' float32 model of a folder."""
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def mtp_reference(folder):
+    """Return `logits(ids, drafts=())`, by transformers' float32 MTP block of a Qwen folder.
+
+    It gives a row for each token of `ids[1:] + drafts`: the logits of the token after that one.
+    The rows of `ids` start from the trunk's state, those of `drafts` from the block's own.
+    """
+    from transformers.modeling_layers import MtpModel
+
+    model = load_reference(folder)
+    model.config.num_mtp_layers = 1
+    model.config.mtp_layer_types = list(set(model.config.layer_types) - {"linear_attention"})
+    block, states = MtpModel.from_pretrained(model).eval(), []
+    for owner, norm in ((model.model, "norm"), (block.layers[0], "post_norm")):
+        if mixer := getattr(owner, "hyper_connection_mixer", None):
+            mixer.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0]))
+        else:
+            getattr(owner, norm).register_forward_hook(lambda *call: states.append(call[2]))
+
+    @torch.no_grad()
+    def logits(ids, drafts=()):
+        model.model(torch.tensor([ids[:-1]]))
+        hidden, tokens = states.pop(), torch.tensor([[*ids[1:], *drafts]])
+        for rows in range(len(ids) - 1, tokens.shape[1] + 1):
+            positions = torch.arange(1, rows + 1)[None]
+            output = block.forward_layer(0, hidden, positions, None, tokens[:, :rows])
+            hidden = torch.cat([hidden, states.pop()[:, -1:]], dim=1)
+        return model.lm_head(output)[0]
+
+    return logits
 
 
 def _gguf_tensors(model):

@@ -6,7 +6,9 @@ whatever the number of threads.
 
 What differs from the real files:
 
-* There is no tokenizer (token ids only) and no multi-token-prediction block.
+* There is no tokenizer (token ids only).
+* The multi-token-prediction (MTP) block is always in the model's own file. It is as random as
+  the rest, so it costs what a real one does and its drafts are almost never accepted.
 * Flash-Next's n-gram table is cut from 28.8 GB to about 1 GB. A token reads the same
   number of rows from it.
 * Routing is close to a random function of the current token. It is uniform over the

@@ -33,7 +33,7 @@ def add_metadata(writer: gguf.GGUFWriter, p: Preset) -> None:
     integers = {
         "vocab_size": p.vocab,
         "context_length": 262_144,
-        "block_count": p.layers,
+        "block_count": p.blocks,
         "embedding_length": p.width,
         "full_attention_interval": ATTENTION_INTERVAL,
         "attention.head_count": p.heads,
@@ -51,6 +51,8 @@ def add_metadata(writer: gguf.GGUFWriter, p: Preset) -> None:
         "ssm.time_step_rank": p.linear_value_heads,
         "ssm.inner_size": p.linear_value_heads * LINEAR_HEAD_DIM,
     }
+    if p.mtp:
+        integers["nextn_predict_layers"] = 1
     arrays = {"rope.dimension_sections": [11, 11, 10, 0]}
     wide_arrays: dict[str, list[int]] = {}
     if p.arch == "qwen4exp":
@@ -68,7 +70,7 @@ def add_metadata(writer: gguf.GGUFWriter, p: Preset) -> None:
         }
         arrays["ple.layers"] = [NGRAM_LAYER]
         arrays["attention.compress_ratios"] = [
-            INDEXER_POOL if p.has_full_attention(layer) else 0 for layer in range(p.layers)
+            INDEXER_POOL if p.has_full_attention(block) else 0 for block in range(p.blocks)
         ]
         # The n-gram hash takes odd multipliers that cannot overflow 63 bits on a token id.
         multipliers = labelled_rng(0, "n-gram hash").integers(1 << 40, 1 << 44, NGRAM_SIZE) | 1

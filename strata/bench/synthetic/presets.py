@@ -11,6 +11,7 @@ HEAD_DIM = 256  # full attention
 LINEAR_HEAD_DIM = 128  # gated delta net, keys and values
 ATTENTION_INTERVAL = 4  # every fourth layer has full attention
 CONV_KERNEL = 4
+MTP_FORMAT = "Q8_0"
 # The rest applies to qwen4exp only.
 STREAMS = 4  # hyper-connection residual streams
 INDEXER_HEADS, INDEXER_DIM, INDEXER_BUDGET, INDEXER_POOL = 4, 128, 2048, 4
@@ -24,6 +25,7 @@ class Preset:
 
     `mix` maps a tensor's role (its name without layer and suffix) to the formats of
     the tensors in that role, first layer first; other matrices take `default_format`.
+    `mtp_mix` gives the formats of the MTP block's matrices, where they are not `MTP_FORMAT`.
     """
 
     arch: str
@@ -39,12 +41,19 @@ class Preset:
     expert_width: int
     default_format: str
     mix: Mapping[str, Sequence[str]]
+    mtp_mix: Mapping[str, str]
+    mtp: bool = True
     vocab: int = 248_320
     stream_rank: int = 0
     ngram_rows_per_head: int = 0
 
-    def has_full_attention(self, layer: int) -> bool:
-        return (layer + 1) % ATTENTION_INTERVAL == 0
+    @property
+    def blocks(self) -> int:
+        """The layers, and the MTP block after them."""
+        return self.layers + self.mtp
+
+    def has_full_attention(self, block: int) -> bool:
+        return block == self.layers or (block + 1) % ATTENTION_INTERVAL == 0
 
     def tiny(self) -> Preset:
         """Return the same architecture and formats at a size that suits CPU tests."""
@@ -146,10 +155,16 @@ _QWEN36 = Preset(
     expert_width=512,
     default_format="Q8_0",
     mix=_qwen36_mix(),
+    mtp_mix={  # block 40 of Unsloth's UD-Q4_K_XL with MTP
+        **dict.fromkeys(("ffn_gate_inp", "ffn_gate_inp_shexp"), "BF16"),
+        **dict.fromkeys(("ffn_gate_exps", "ffn_up_exps"), "Q4_K"),
+        "ffn_down_exps": "Q5_K",
+    },
 )
 PRESETS: Mapping[str, Preset] = {
     "qwen3.6-35b-a3b": _QWEN36,
     "qwen3.6-35b-a3b-plain": replace(_QWEN36, default_format="Q4_K", mix=_qwen36_plain_mix()),
+    "qwen3.6-small": replace(_QWEN36, layers=24, experts=32, vocab=8192),  # for CPU pipelines
     "qwen3.8-flash-next": Preset(
         arch="qwen4exp",
         file_type=gguf.LlamaFileType.MOSTLY_IQ3_S,
@@ -164,6 +179,10 @@ PRESETS: Mapping[str, Preset] = {
         expert_width=640,
         default_format="BF16",
         mix=_flash_next_mix(),
+        mtp_mix={  # Unsloth's Q8_0 MTP file
+            **dict.fromkeys(("ffn_gate_inp", "ffn_gate_inp_shexp"), "F32"),
+            **dict.fromkeys(("indexer.q_proj", "indexer.k_proj"), "BF16"),
+        },
         stream_rank=320,
         ngram_rows_per_head=700_001,  # about 20 million in the real table
     ),

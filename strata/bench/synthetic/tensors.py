@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
@@ -10,9 +11,10 @@ import numpy as np
 from stages.weights.files import stored_bytes
 from stages.weights.formats import FORMATS
 from stages.weights.gguf_model import gguf_name
-from stages.weights.layout import NGRAM_TABLE, model_tensors
+from stages.weights.layout import NGRAM_TABLE, Tensor, model_tensors, mtp_tensors
+from stages.weights.spec import ModelSpec
 from strata.bench.synthetic.metadata import preset_spec
-from strata.bench.synthetic.presets import Preset
+from strata.bench.synthetic.presets import MTP_FORMAT, Preset
 
 
 class Fill(Enum):
@@ -54,22 +56,37 @@ class FileTensor:
         return stored_bytes(kind, self.shape)
 
 
+def _in_file(tensor: Tensor, spec: ModelSpec, format_name: str = "F32") -> FileTensor:
+    fill = Fill.NORM if tensor.kind == "norm" else _FILLS.get(tensor.role, Fill.MATRIX)
+    # The published files keep this one as a vector.
+    shape = tensor.shape[1:] if tensor.role == "ffn_gate_inp_shexp" else tensor.shape
+    return FileTensor(gguf_name(tensor, spec), shape, fill, format_name)
+
+
+def _mtp_block(preset: Preset, spec: ModelSpec) -> Iterator[FileTensor]:
+    for tensor in mtp_tensors(spec):
+        if tensor.role == "nextn.embedding_proj":  # files hold it and the next side by side
+            fused = tensor._replace(role="nextn.eh_proj", shape=(spec.width, 2 * spec.width))
+            yield _in_file(fused, spec, MTP_FORMAT)
+        elif tensor.kind == "norm":
+            yield _in_file(tensor, spec)
+        elif tensor.role != "nextn.hidden_proj":
+            yield _in_file(tensor, spec, preset.mtp_mix.get(tensor.role, MTP_FORMAT))
+
+
 def list_tensors(preset: Preset) -> list[FileTensor]:
     """Return every tensor of the preset, in file order, with its format."""
     spec = preset_spec(preset)
     tensors: list[FileTensor] = []
     places: dict[str, list[int]] = {}
     for tensor in model_tensors(spec):
-        fill = Fill.NORM if tensor.kind == "norm" else _FILLS.get(tensor.role, Fill.MATRIX)
-        # The published files keep this one as a vector.
-        shape = tensor.shape[1:] if tensor.role == "ffn_gate_inp_shexp" else tensor.shape
         if tensor.kind in ("matrix", "table") or tensor.role in preset.mix:
             places.setdefault(tensor.role, []).append(len(tensors))
-        tensors.append(FileTensor(gguf_name(tensor, spec), shape, fill))
+        tensors.append(_in_file(tensor, spec))
     for role, indices in places.items():
         formats = preset.mix.get(role, [preset.default_format])
         # A model with fewer layers samples the list evenly, from end to end.
         picks = np.linspace(0, len(formats) - 1, len(indices)).round().astype(int)
         for index, pick in zip(indices, picks, strict=True):
             tensors[index] = replace(tensors[index], format_name=formats[pick])
-    return tensors
+    return [*tensors, *_mtp_block(preset, spec)] if preset.mtp else tensors

@@ -2,6 +2,7 @@ import hashlib
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,6 +10,8 @@ import pytest
 
 from stages.errors import ModelError
 from stages.weights.checkpoint import open_checkpoint
+from stages.weights.gguf_file import read_gguf
+from stages.weights.mtp import open_mtp
 from strata.bench.synthetic import PRESETS, write_gguf
 from strata.bench.synthetic.tensors import list_tensors
 from tests.support.weights import decode
@@ -28,13 +31,28 @@ def test_files_open_with_weights_of_a_sane_size(tmp_path, name):
         deviation = decode(checkpoint.matrix(matrix)).std()
         assert deviation == pytest.approx(checkpoint.spec.width**-0.5, rel=0.1)
     assert np.all(checkpoint.vector("blk.0.ssm_a") < 0)
+    deviation = decode(open_mtp(checkpoint).matrix("blk.8.nextn.hidden_proj")).std()
+    assert deviation == pytest.approx((2 * checkpoint.spec.width) ** -0.5, rel=0.1)
 
 
 def test_full_size_matches_the_published_file():
-    tensors = list_tensors(PRESETS["qwen3.6-35b-a3b"])
+    tensors = list_tensors(replace(PRESETS["qwen3.6-35b-a3b"], mtp=False))
     header_bytes = 22_134_528_992 - sum(tensor.nbytes for tensor in tensors)
     assert len(tensors) == 733 and 10e6 < header_bytes < 12e6
-    assert len(list_tensors(PRESETS["qwen3.8-flash-next"])) == 1224
+    assert len(list_tensors(PRESETS["qwen3.6-35b-a3b"])) == 753
+    block = list_tensors(PRESETS["qwen3.8-flash-next"])[1224:]
+    header_bytes = 2_786_568_256 - sum(tensor.nbytes for tensor in block)
+    assert len(block) == 32 and 10e6 < header_bytes < 12e6
+
+
+def test_the_mtp_block_leaves_the_trunk_as_it_is(tmp_path):
+    write_gguf(tmp_path / "with.gguf", TINY, threads=2)
+    write_gguf(tmp_path / "without.gguf", replace(TINY, mtp=False), threads=2)
+    whole, trunk = read_gguf(tmp_path / "with.gguf"), read_gguf(tmp_path / "without.gguf")
+    for name, tensor in trunk.tensors.items():
+        assert np.array_equal(tensor.data, whole.tensors[name].data)
+    assert open_checkpoint(whole.path).spec == open_checkpoint(trunk.path).spec
+    assert open_mtp(open_checkpoint(trunk.path)) is None
 
 
 def test_bytes_follow_the_seed_and_not_the_threads(tmp_path):
@@ -50,7 +68,7 @@ def test_same_bytes_as_the_tool_behind_the_baselines(shared, tmp_path):
     name, ours, theirs = "qwen3.8-flash-next", tmp_path / "a.gguf", tmp_path / "b.gguf"
     tool = [sys.executable, shared / "tools/synthetic_gguf.py", name, theirs, "--tiny"]
     subprocess.run([*tool, "--seed", "5", "--router-skew", "0.35"], check=True)
-    write_gguf(ours, PRESETS[name].tiny(), seed=5, router_skew=0.35, threads=2)
+    write_gguf(ours, replace(PRESETS[name].tiny(), mtp=False), seed=5, router_skew=0.35, threads=2)
     assert digest(ours) == digest(theirs)
 
 
@@ -61,6 +79,6 @@ def test_what_cannot_be_written(tmp_path, monkeypatch):
     with pytest.raises(ModelError, match="router skew"):
         write_gguf(tmp_path / "m.gguf", TINY, router_skew=float("nan"))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**9))
-    with pytest.raises(ModelError, match=r"needs 22\.1 GB, and 1\.0 GB are free"):
+    with pytest.raises(ModelError, match=r"needs 22\.7 GB, and 1\.0 GB are free"):
         write_gguf(tmp_path / "m.gguf", PRESETS["qwen3.6-35b-a3b"])
     assert not list(tmp_path.iterdir())
