@@ -1,4 +1,4 @@
-"""Turns MODEL into a path: a local one, or a download from Hugging Face."""
+"""Finds MODEL and its MTP block: at a local path, or by a download from Hugging Face."""
 
 from __future__ import annotations
 
@@ -6,14 +6,18 @@ import glob
 import re
 import shutil
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from stages.errors import ModelError
+from stages.weights.checkpoint import Checkpoint
 from stages.weights.folder_model import FolderDescription
 from stages.weights.gguf_file import shard_names
+from stages.weights.mtp import by_preference, open_mtp
 from stages.weights.safetensors_file import INDEX, SINGLE_FILE, weight_files
 
 _LISTING_TIMEOUT_S = 20
+_MTP_LISTING_TIMEOUT_S = 5  # a cached model with no MTP block waits for this at every start
 _SMALL_FILES = (
     "config.json",
     "generation_config.json",
@@ -28,7 +32,10 @@ _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::(.{0,255}))?", re.AS
 _ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
 _QUANT = re.compile(r"(?<![a-z\d])(UD-)?([IT]?Q\d|B?FP?16|FP?32|MXFP4)(?![a-z\d]).*", re.IGNORECASE)
 # A whole model may have "MTP" in its name; a draft block's file or folder starts with it.
-_SIDE_FILE = re.compile(r"mmproj|engram|(^|/)mtp[-_./]|(^|[/.])imatrix[^/-]*\.gguf$", re.IGNORECASE)
+_MTP_FILE = re.compile(r"(^|/)mtp(?=[-_./]).*\.gguf$", re.IGNORECASE)
+_SIDE_FILE = re.compile(
+    rf"mmproj|engram|{_MTP_FILE.pattern}|(^|[/.])imatrix[^/-]*\.gguf$", re.IGNORECASE
+)
 
 
 def _label(name: str) -> str:
@@ -96,10 +103,14 @@ def _snapshots(repo: str) -> list[Path]:
     return sorted(cache.glob("snapshots/*"), key=lambda s: (s.name != main, -s.stat().st_mtime))
 
 
+def _cached_names(snapshot: Path) -> set[str]:
+    return {str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()}
+
+
 def _cached(repo: str, quant: str, *, certain: bool) -> Path | None:
     """Find a whole model in the cache; if `certain`, only one that the hub could not better."""
     for snapshot in _snapshots(repo):
-        names = {str(p.relative_to(snapshot)) for p in snapshot.rglob("*") if p.is_file()}
+        names = _cached_names(snapshot)
         needed = {"config.json", "tokenizer.json"} if certain else {"config.json"}
         if not quant and names >= needed and names.issuperset(weight_files(snapshot)):
             return snapshot
@@ -121,26 +132,37 @@ def _require_room(repo: str, snapshot: Path, sizes: Mapping[str, int]) -> None:
         )
 
 
+class _Listing:
+    """A repository's files, as the hub has them now."""
+
+    def __init__(self, repo: str, timeout_s: float) -> None:
+        from huggingface_hub import model_info
+
+        info = model_info(repo, files_metadata=True, timeout=timeout_s)
+        self.repo, self._snapshot = repo, _repo_cache(repo) / "snapshots" / str(info.sha)
+        self.sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+
+    def fetch(self, names: list[str]) -> Path:
+        """Download some of the files, and return the folder that their names start from."""
+        from huggingface_hub import snapshot_download
+
+        if absent := [name for name in names if name not in self.sizes]:
+            raise ModelError(f"{self.repo} lacks its file {absent[0]}")
+        _require_room(self.repo, self._snapshot, {name: self.sizes[name] for name in names})
+        patterns = [glob.escape(name) for name in names]
+        return Path(snapshot_download(self.repo, allow_patterns=patterns))
+
+
 def _download(repo: str, quant: str) -> Path:
-    from huggingface_hub import model_info, snapshot_download
-
-    info = model_info(repo, files_metadata=True, timeout=_LISTING_TIMEOUT_S)
-    sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
-
-    def fetch(names: list[str]) -> Path:
-        if absent := [name for name in names if name not in sizes]:
-            raise ModelError(f"{repo} lacks its file {absent[0]}")
-        snapshot = _repo_cache(repo) / "snapshots" / str(info.sha)
-        _require_room(repo, snapshot, {name: sizes[name] for name in names})
-        return Path(snapshot_download(repo, allow_patterns=[glob.escape(name) for name in names]))
-
-    if quant or "config.json" not in sizes or not sizes.keys() & {INDEX, SINGLE_FILE}:
-        shards = _choose_gguf(repo, sizes, quant)
-        return fetch(shards) / shards[0]
+    listing = _Listing(repo, _LISTING_TIMEOUT_S)
+    names = listing.sizes.keys()
+    if quant or "config.json" not in names or not names & {INDEX, SINGLE_FILE}:
+        shards = _choose_gguf(repo, names, quant)
+        return listing.fetch(shards) / shards[0]
     # The small files come first. They name the weights, and may show that we cannot run them.
-    folder = fetch([name for name in _SMALL_FILES if name in sizes])
+    folder = listing.fetch([name for name in _SMALL_FILES if name in names])
     FolderDescription(folder)
-    return fetch(weight_files(folder))
+    return listing.fetch(weight_files(folder))
 
 
 def _explain(repo: str, error: Exception) -> str:
@@ -201,3 +223,52 @@ def locate_model(model: str) -> Path:
         if cached := _cached(*parsed, certain=False):
             return cached
         raise ModelError(_explain(parsed[0], error)) from error
+
+
+def _mtp_files_beside(model: Path) -> list[Path]:
+    folder = model if model.is_dir() else model.parent
+    mtp = "[Mm][Tt][Pp]"
+    paths = [*folder.glob(f"{mtp}*"), *folder.glob(f"{mtp}/*")]
+    # Split models lie in a folder for each quant, next to MTP/.
+    paths += (folder / "..").resolve().glob(f"{mtp}/*")
+    return [path for path in paths if _MTP_FILE.search("/".join(path.parts[-2:]))]
+
+
+def _first_that_fits(files: Iterable[Path], checkpoint: Checkpoint) -> Path | None:
+    for file in by_preference(files):
+        with suppress(ModelError):  # another model's, or cut short
+            if block := open_mtp(checkpoint, file):
+                return block.path
+    return None
+
+
+def _download_mtp(repo: str) -> list[Path]:
+    """Fetch the repository's preferred MTP file, if it has any and can be reached."""
+    try:
+        listing = _Listing(repo, _MTP_LISTING_TIMEOUT_S)
+        files = by_preference(map(PurePosixPath, filter(_MTP_FILE.search, listing.sizes)))
+        return [listing.fetch(_shards(str(file))) / file for file in files[:1]]
+    except ModelError:
+        raise
+    except Exception:  # as in `locate_model`
+        return []
+
+
+def locate_mtp(model: str, checkpoint: Checkpoint, *, download: bool) -> Path | None:
+    """Find an MTP file for `model`, which lacks the block: beside it, or in its repository.
+
+    It is an error only if there is one to download and the disk has no room for it.
+    """
+    if not checkpoint.spec.delta:
+        return None
+    parsed = _parse(model)
+    if isinstance(parsed, Path):
+        return _first_that_fits(_mtp_files_beside(checkpoint.path), checkpoint)
+    repo = parsed[0]
+    cached = (
+        snapshot / name
+        for snapshot in _snapshots(repo)
+        for name in filter(_MTP_FILE.search, _cached_names(snapshot))
+    )
+    found = _first_that_fits(cached, checkpoint)
+    return found if found or not download else _first_that_fits(_download_mtp(repo), checkpoint)
