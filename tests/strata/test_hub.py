@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -14,7 +15,11 @@ import pytest
 from huggingface_hub import constants
 
 from stages.errors import ModelError
-from strata.hub import find_local_model, locate_model
+from stages.weights.checkpoint import open_checkpoint
+from stages.weights.gguf_file import read_gguf
+from strata.bench.synthetic import PRESETS, write_gguf
+from strata.hub import find_local_model, locate_model, locate_mtp
+from tests.support.weights import write_tensors
 
 COMMIT = "c0ffee" * 6 + "0000"
 CLIENT = """
@@ -23,6 +28,16 @@ from strata.hub import ModelError, locate_model
 for name in sys.argv[1:]:
     try:
         print(json.dumps(str(locate_model(name))))
+    except ModelError as error:
+        print(json.dumps(str(error)))
+"""
+MTP_CLIENT = """
+import json, sys
+from stages.weights.checkpoint import open_checkpoint
+from strata.hub import ModelError, locate_model, locate_mtp
+for name in sys.argv[1:]:
+    try:
+        print(json.dumps(str(locate_mtp(name, open_checkpoint(locate_model(name)), download=True))))
     except ModelError as error:
         print(json.dumps(str(error)))
 """
@@ -83,7 +98,7 @@ class Hub(BaseHTTPRequestHandler):
             self.send_header(key, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body.encode())
+            self.wfile.write(body.encode("latin-1"))
 
     do_HEAD = do_GET
 
@@ -98,8 +113,8 @@ def hub(tmp_path, monkeypatch):
     environ |= {"no_proxy": "127.0.0.1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
 
-    def locate(*names):
-        output = subprocess.check_output([sys.executable, "-c", CLIENT, *names], env=environ)
+    def locate(*names, client=CLIENT):
+        output = subprocess.check_output([sys.executable, "-c", client, *names], env=environ)
         return [json.loads(line) for line in output.splitlines()]
 
     def cached(repo):
@@ -182,3 +197,57 @@ def test_a_path_that_exists_is_taken_as_it_is(tmp_path):
     path = tmp_path / "odd:name.gguf"
     path.touch()
     assert locate_model(str(path)) == find_local_model(str(path)) == path
+
+
+@pytest.fixture(scope="module")
+def parts(tmp_path_factory):
+    """The bytes of a model without its MTP block, and of a file with only the block."""
+    folder = tmp_path_factory.mktemp("parts")
+    preset = replace(PRESETS["qwen3.6-small"].tiny(), layers=1, experts=4)
+    write_gguf(folder / "trunk", replace(preset, mtp=False), threads=2)
+    write_gguf(folder / "whole", preset, threads=2)
+    block = {n: t for n, t in read_gguf(folder / "whole").tensors.items() if "blk.1." in n}
+    write_tensors(folder / "block", preset.arch, block)
+    return (folder / "trunk").read_bytes(), (folder / "block").read_bytes()
+
+
+def test_an_mtp_file_beside_the_model(parts, tmp_path):
+    (trunk, block), model = parts, tmp_path / "Q4/m.gguf"
+    for folder in ("Q4/MTP", "MTP"):
+        (tmp_path / folder).mkdir(parents=True)
+    model.write_bytes(trunk)
+    (tmp_path / "Q4/unrelated.gguf").write_bytes(block)
+    (tmp_path / "Q4/mtp-cut-shared-Q8_0.gguf").write_bytes(block[:-100])
+    checkpoint = open_checkpoint(model)
+    assert locate_mtp(str(model), checkpoint, download=True) is None
+    better_and_better = (
+        "MTP/m-BF16.gguf",
+        "Q4/mtp-m-Q8_0.gguf",
+        "Q4/MTP/mtp-m-shared-Q4_K_M.gguf",
+        "MTP/mtp-m-shared-Q8_0.gguf",
+    )
+    for name in better_and_better:
+        (tmp_path / name).write_bytes(block)
+        assert locate_mtp(str(model), checkpoint, download=False) == tmp_path / name
+
+
+def test_an_mtp_file_from_the_models_repository(parts, hub, monkeypatch):
+    trunk, block = (part.decode("latin-1") for part in parts)
+    best, model = "MTP/mtp-M-shared-Q8_0.gguf", {"Q4/M-Q4_K_M.gguf": trunk}
+    extras = {
+        "drafts": dict.fromkeys((best, "mtp-M-Q8_0.gguf", "MTP/mtp-M-shared-Q4_K_M.gguf"), block),
+        "bare": {},
+        "wrong": {"mtp-M.gguf": "not a GGUF"},
+        "full": {"mtp-huge.gguf": "claims a petabyte"},
+    }
+    for name, files in extras.items():
+        monkeypatch.setitem(REPOS, f"o/{name}", model | files)
+    checkpoint = open_checkpoint(Path(hub.locate("o/drafts")[0]))
+    assert locate_mtp("o/drafts", checkpoint, download=False) is None
+    found, bare, wrong, full = hub.locate(*(f"o/{name}" for name in extras), client=MTP_CLIENT)
+    assert found.endswith(best) and hub.cached("drafts") == {best, *model}
+    assert bare == wrong == "None" and "needs 1000000.0 GB more" in full
+    assert locate_mtp("o/drafts", checkpoint, download=False) == Path(found)
+
+    hub.down = True
+    assert hub.locate("o/drafts:Q4_K_M", "o/bare:Q4_K_M", client=MTP_CLIENT) == [found, "None"]

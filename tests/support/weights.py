@@ -6,7 +6,7 @@ import pytest
 
 from stages.errors import ModelError
 from stages.weights.checkpoint import open_checkpoint
-from stages.weights.layout import model_tensors
+from stages.weights.layout import model_tensors, mtp_tensors
 
 
 def decode(packed):
@@ -16,14 +16,32 @@ def decode(packed):
     return values
 
 
-def all_values(checkpoint):
+def all_values(checkpoint, listing=model_tensors):
     """Return every tensor as float32, by name."""
     readers = {
         "matrix": lambda name: decode(checkpoint.matrix(name)),
         "table": lambda _: np.concatenate([decode(part) for part in checkpoint.ngram_shards]),
     }
-    tensors = model_tensors(checkpoint.spec)
+    tensors = listing(checkpoint.spec)
     return {t.name: readers.get(t.kind, checkpoint.vector)(t.name) for t in tensors}
+
+
+def mtp_values(block):
+    return all_values(block, mtp_tensors)
+
+
+def write_tensors(path, architecture, tensors):
+    """Write packed tensors, by name, as a GGUF that says nothing but its architecture."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    writer = gguf.GGUFWriter(path, architecture)
+    for name, tensor in tensors.items():
+        kind = gguf.GGMLQuantizationType(tensor.format.type_id)
+        writer.add_tensor(name, np.ascontiguousarray(tensor.data), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
 
 
 def assert_same_model(first, second):
