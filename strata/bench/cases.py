@@ -12,18 +12,35 @@ from strata.settings import SettingsError
 
 # Depth 0 still needs a prompt, and one of a single token would count as a decode window.
 SHORTEST_PROMPT = 2
+DECODE_TOKENS = 128
+REPEAT_PROMPT_TOKENS = 32
+AGENT_PROMPT_TOKENS = 4000  # the most that a conversation grows to
+AGENT_REPLY_TOKENS = 32
+MAX_CONVERSATIONS = 256
 
 
 class Case(Struct, frozen=True):
-    kind: Literal["decode", "prompt"]
+    kind: Literal["decode", "repeat", "streams", "prompt", "stall", "agents"]
     prompt_tokens: int
     decode_tokens: int = 0  # after the first token, which the prompt's last window gives
+    conversations: int = 1
 
     def __str__(self) -> str:
-        if self.kind == "prompt":
-            return f"prompt of {self.prompt_tokens:,}"
+        prompt, decode = f"{self.prompt_tokens:,}", f"{self.decode_tokens:,}"
         deep = self.prompt_tokens > SHORTEST_PROMPT
-        return f"decode {self.decode_tokens:,}" + f" at depth {self.prompt_tokens:,}" * deep
+        return {
+            "decode": f"decode {decode}" + f" at depth {prompt}" * deep,
+            "repeat": f"repeat {decode}",
+            "streams": f"{self.conversations} streams {prompt}+{decode}",
+            "prompt": f"prompt of {prompt}",
+            "stall": f"stream beside a prompt of {prompt}",
+            "agents": f"{self.conversations} agents up to {prompt} tokens",
+        }[self.kind]
+
+    @property
+    def slots(self) -> int:
+        """The requests that run at once. Agents take turns."""
+        return 1 if self.kind == "agents" else self.conversations
 
     def fitted(self, context_tokens: int) -> Case:
         """The case, cut so that the prompt and the whole reply fit the context."""
@@ -47,16 +64,37 @@ class Workload(Struct, frozen=True):
         return {"temperature": 1, "top_k": 20, "top_p": 0.95}
 
 
-def plan_cases(prompt_tokens: str, depths: str, decode_tokens: int) -> list[Case]:
-    decodes = [
+def plan_cases(
+    *,
+    prompt_tokens: str,
+    depths: str,
+    decode_tokens: int,
+    repeat_token: bool,
+    streams: str,
+    stream_prompt: int,
+    stream_decode: int,
+    stall_prompt: int,
+    agents: int,
+) -> list[Case]:
+    cases = [
         Case("decode", max(depth, SHORTEST_PROMPT), decode_tokens)
         for depth in _counts("--depth", depths)
         if decode_tokens
     ]
-    prompts = [Case("prompt", n) for n in _counts("--prompt-tokens", prompt_tokens) if n]
-    if not decodes and not prompts:
+    if repeat_token:
+        cases.append(Case("repeat", REPEAT_PROMPT_TOKENS, decode_tokens or DECODE_TOKENS))
+    counts = _counts("--streams", streams)
+    if max(counts) > MAX_CONVERSATIONS:
+        raise SettingsError(f"--streams takes at most {MAX_CONVERSATIONS}, not {max(counts)}")
+    cases += [Case("streams", stream_prompt, stream_decode, n) for n in counts if n]
+    cases += [Case("prompt", n) for n in _counts("--prompt-tokens", prompt_tokens) if n]
+    if stall_prompt:
+        cases.append(Case("stall", stall_prompt, conversations=2))
+    if agents:
+        cases.append(Case("agents", AGENT_PROMPT_TOKENS, AGENT_REPLY_TOKENS - 1, agents))
+    if not cases:
         raise SettingsError("--decode-tokens 0 and --prompt-tokens 0 leave nothing to time")
-    return decodes + prompts
+    return cases
 
 
 def _counts(flag: str, text: str) -> list[int]:

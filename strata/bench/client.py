@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import http.client
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from threading import Event
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -32,16 +33,24 @@ class Model(Struct):
 
 class Stage(Struct):
     device: str
+    rows: int
     decode_windows: int
     decode_seconds: float
     device_model: str
+    cpus: list[int] = []  # its own; empty if it shares them
 
 
 class Timings(Struct, frozen=True):
     """The server's own figures."""
 
-    prompt_per_second: float
-    predicted_per_second: float
+    prompt_per_second: float = 0.0
+    predicted_per_second: float = 0.0
+    prompt_n: int = 0
+    cache_n: int = 0
+    draft_n: int = 0
+    draft_n_accepted: int = 0
+    guess_n: int = 0
+    guess_n_held: int = 0
 
 
 class Reply(Struct):
@@ -49,7 +58,16 @@ class Reply(Struct):
 
     sent: float
     arrivals: list[float]  # one for each token
-    timings: Timings
+    timings: Timings  # all 0 if the client hung up
+    tokens: list[int] = []
+
+
+class Line:
+    """Joins a request that runs on one thread to the thread that watches it."""
+
+    def __init__(self) -> None:
+        self.begun = Event()  # its first token has come
+        self.hang_up = Event()  # set this to end it at its next token
 
 
 class _Choice(Struct):
@@ -99,23 +117,28 @@ class Client:
     def config(self) -> dict[str, Any]:
         return self._get("/v1/config", dict[str, Any])
 
-    def complete(self, prompt: list[int], tokens: int, sampling: Mapping[str, float]) -> Reply:
+    def complete(
+        self,
+        prompt: list[int] | str,
+        tokens: int,
+        options: Mapping[str, Any],
+        line: Line | None = None,
+    ) -> Reply:
+        """`options` are further fields of the request. Unless they say so, no prefix is reused."""
         fixed = {"stream": True, "ignore_eos": True, "return_token_ids": True}
-        body = msgspec.json.encode({"prompt": prompt, "max_tokens": tokens, **sampling, **fixed})
+        fields = {"prompt": prompt, "max_tokens": tokens, "cache_prompt": False, **options, **fixed}
+        body = msgspec.json.encode(fields)
         sent = time.perf_counter()
         with self._open("/v1/completions", body) as response:
-            lines = [(time.perf_counter(), line) for line in response]  # parsed once off the clock
-            events = [
-                (moment, msgspec.json.decode(line.removeprefix(b"data: "), type=_Event))
-                for moment, line in lines
-                if line.startswith(b"data: {")
-            ]
+            texts, hung_up = _read_events(response, line or Line())  # parsed once off the clock
+            events = [(moment, msgspec.json.decode(text, type=_Event)) for moment, text in texts]
         arrivals = [moment for moment, e in events for c in e.choices for _ in c.token_ids]
         last = events[-1][1] if events else _Event()
-        if last.timings is None or len(arrivals) != tokens:
+        if last.error or not (hung_up or (last.timings and len(arrivals) == tokens)):
             cause = f": {last.error.message}" if last.error else ""
             raise BenchError(f"the reply ended after {len(arrivals)} of {tokens} tokens{cause}")
-        return Reply(sent, arrivals, last.timings)
+        ids = [token for _, e in events for c in e.choices for token in c.token_ids]
+        return Reply(sent, arrivals, last.timings or Timings(), ids)
 
     def _get(self, path: str, kind: type[T]) -> T:
         with self._open(path) as response:
@@ -137,3 +160,17 @@ class Client:
             raise BenchError(f"no answer from {place}: {error}") from None
         except msgspec.DecodeError as error:
             raise BenchError(f"{place} does not answer as Strata does: {error}") from None
+
+
+def _read_events(response: Iterable[bytes], line: Line) -> tuple[list[tuple[float, bytes]], bool]:
+    """Return each event with the time that it came, and whether the client hung up."""
+    events = []
+    for text in response:
+        if text.startswith(b"data: {"):
+            last = line.hang_up.is_set()  # before the clock, so that the last event follows it
+            events.append((time.perf_counter(), text.removeprefix(b"data: ")))
+            if len(events) == 1:
+                line.begun.set()
+            if last:
+                return events, True
+    return events, False

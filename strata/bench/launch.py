@@ -1,4 +1,4 @@
-"""Runs a server as a child process, and always ends it."""
+"""Runs servers as child processes, and always ends them."""
 
 from __future__ import annotations
 
@@ -25,9 +25,31 @@ _PR_SET_PDEATHSIG = 1
 
 
 @contextmanager
-def launched(words: Sequence[str], console: Console) -> Iterator[str]:
-    """Gives the URL of `strata serve WORDS` once it is ready. Its log goes to the console."""
-    child = subprocess.Popen(
+def launched(commands: Sequence[Sequence[str]], console: Console) -> Iterator[list[str]]:
+    """Starts `strata serve WORDS` for each command, side by side, and gives their URLs.
+
+    Their logs go to the console.
+    """
+    children: list[subprocess.Popen[str]] = []
+    queues: list[SimpleQueue[str | None]] = [SimpleQueue() for _ in commands]
+    relays = []
+    try:
+        children.extend(map(_spawn, commands))
+        for child, urls in zip(children, queues, strict=True):
+            relay = Thread(target=_relay, args=(child.stdout, console, urls), daemon=True)
+            relay.start()
+            relays.append(relay)
+        with console.status("starting the server"):
+            ready = list(map(_await_url, children, queues))
+        yield ready
+    finally:
+        _stop(children)
+        for relay in relays:
+            relay.join(timeout=1)
+
+
+def _spawn(words: Sequence[str]) -> subprocess.Popen[str]:
+    return subprocess.Popen(
         [*SERVE, *words],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -37,24 +59,24 @@ def launched(words: Sequence[str], console: Console) -> Iterator[str]:
         start_new_session=True,  # or Ctrl-C and our own signal would both reach it
         preexec_fn=_end_with_parent if sys.platform == "linux" else None,
     )
-    urls: SimpleQueue[str | None] = SimpleQueue()
-    relay = Thread(target=_relay, args=(child.stdout, console, urls), daemon=True)
-    try:
-        relay.start()
-        with console.status("starting the server"):
-            url = urls.get()
-        if url is None:
-            error = SettingsError if child.wait() == 2 else BenchError
-            raise error(f"the server ended with code {child.returncode} before it was ready")
-        yield url
-    finally:
+
+
+def _await_url(child: subprocess.Popen[str], urls: SimpleQueue[str | None]) -> str:
+    if (url := urls.get()) is None:
+        error = SettingsError if child.wait() == 2 else BenchError
+        raise error(f"the server ended with code {child.returncode} before it was ready")
+    return url
+
+
+def _stop(children: Sequence[subprocess.Popen[str]]) -> None:
+    for child in children:
         child.terminate()
+    for child in children:
         try:
             child.wait(STOP_SECONDS)
         except subprocess.TimeoutExpired:
             child.kill()
             child.wait()
-        relay.join(timeout=1)
 
 
 def _end_with_parent() -> None:

@@ -31,18 +31,20 @@ def console(monkeypatch):
 
 @pytest.mark.parametrize("server", [SERVER, DEAF + SERVER], ids=["polite", "deaf"])
 def test_the_server_ends_however_the_benchmark_does(console, server):
-    with pytest.raises(KeyboardInterrupt), launch.launched([server], console) as url:
-        process = process_of(url)
+    with pytest.raises(KeyboardInterrupt), launch.launched([[server]] * 2, console) as urls:
+        processes = set(map(process_of, urls))
         raise KeyboardInterrupt
-    assert not process.is_running()
+    assert [process.is_running() for process in processes] == [False, False]
 
 
 @pytest.mark.parametrize(("code", "error"), [(1, BenchError), (2, SettingsError)])
 def test_a_server_that_fails_has_its_say(console, code, error):
-    failing = launch.launched([f"print('[/the cause]'); exit({code})"], console)
+    failing = launch.launched([[SERVER], [f"print('[/the cause]'); exit({code})"]], console)
+    children = set(psutil.Process().children())
     with pytest.raises(error, match=f"ended with code {code}"):
         failing.__enter__()
     assert "[/the cause]" in console.file.getvalue()
+    assert set(psutil.Process().children()) <= children
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs the parent-death signal")
@@ -50,7 +52,7 @@ def test_a_killed_benchmark_leaves_no_server():
     script = (
         "import sys; from rich.console import Console; from strata.bench import launch\n"
         "launch.SERVE = (sys.executable, '-c')\n"
-        "with launch.launched(sys.argv[1:], Console()): input()"
+        "with launch.launched([sys.argv[1:]], Console()): input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", script, SERVER], **pipes) as bench:

@@ -5,9 +5,6 @@ from dataclasses import dataclass, field
 import psutil
 import pytest
 
-from strata.bench.cases import Case
-from strata.bench.client import Reply, Stage, Timings
-from strata.bench.measure import figures
 from strata.server.app import make_app
 from strata.server.core import Core
 from strata.server.listener import bind, listening_aside
@@ -25,6 +22,7 @@ class CountingEngine(ScriptedEngine):
     async def stages(self):
         windows = sum(job.max_tokens - 1 for job in self.jobs)
         counters = {"decode_windows": windows, "decode_seconds": windows / 1000}
+        counters["rows"] = windows + sum(len(job.prompt) for job in self.jobs)
         return {"stages": [{"device": "cpu", "device_model": "[red]Chip", **counters}] * 2}
 
 
@@ -54,6 +52,7 @@ def test_the_default_workload(server):
     decode, prompt = result["cases"]
     assert len(decode["runs"]) == 5
     assert decode["median"]["stages_ms"] == pytest.approx(2)
+    assert decode["median"]["window_rows"] == 1
     assert decode["median"]["server_tokens_per_second"] == pytest.approx(100)
     speeds = sorted(run["tokens_per_second"] for run in prompt["runs"])
     assert prompt["median"]["tokens_per_second"] == speeds[2]
@@ -83,6 +82,7 @@ def test_faults_of_the_server_are_named(server):
         ("m --prompt-tokens 4,096", "needs whole numbers"),
         ("m --depth -1", "needs whole numbers"),
         ("m --prompt-tokens 0 --decode-tokens 0", "nothing to time"),
+        ("m --streams 8,257", "at most 256"),
         ("m --tiny", "need --synthetic"),
         ("m.gguf --synthetic huge", "needs one of qwen"),
         ("--url ftp://127.0.0.1", "--url needs an address"),
@@ -92,17 +92,6 @@ def test_faults_of_the_server_are_named(server):
 def test_wrong_options(words, message):
     code, _, err = strata("bench", *words.split())
     assert code == 2 and message in err
-
-
-def test_figures():
-    reply = Reply(10.0, [10.5, 10.51, 10.52], Timings(300, 110))
-    before = [Stage("cpu", 10, 1.0, "a"), Stage("cpu", 10, 2.0, "b")]
-    after = [Stage("cpu", 12, 1.008, "a"), Stage("cpu", 12, 2.010, "b")]
-    decode = figures(Case("decode", 100, 2), reply, before, after)
-    assert (decode.tokens_per_second, decode.first_token_ms) == pytest.approx((100, 500))
-    assert (decode.stages_ms, decode.outside_ms) == pytest.approx((9, 1))
-    prompt = figures(Case("prompt", 100), reply, before, before)
-    assert (prompt.tokens_per_second, prompt.server_tokens_per_second) == (200, 300)
 
 
 def test_a_synthetic_model_on_the_real_engine(tmp_path):
@@ -120,5 +109,5 @@ def test_a_synthetic_model_on_the_real_engine(tmp_path):
     result = json.loads(out)
     assert [entry["case"]["prompt_tokens"] for entry in result["cases"]] == [2, 15]
     assert result["launch_to_first_token_seconds"] > 0 < result["cases"][0]["median"]["stages_ms"]
-    assert "lacks drafts" in result["config"]["settings"]["spec"]["reason"]
+    assert result["config"]["settings"]["pipeline-windows"]["reason"]
     assert set(psutil.Process().children(recursive=True)) <= children

@@ -1,0 +1,223 @@
+"""Measures what overlapping windows gain on CPU stages that have cores of their own.
+
+    python benchmarks/cpu_pipeline.py real [--model MODEL] [--stages 2]
+    python benchmarks/cpu_pipeline.py synthetic [--stages 2,4]
+
+For each number of stages there are two servers, one whose stages take turns and one whose stages
+overlap. All start side by side, and each is idle while another is timed. Settings that are not
+options of this script go to every server.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from io import StringIO
+from operator import methodcaller
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+
+from rich.console import Console
+
+from stages.errors import StrataError
+from stages.weights.checkpoint import Checkpoint, open_checkpoint
+from strata.bench.cases import REPEAT_PROMPT_TOKENS, SHORTEST_PROMPT, Case
+from strata.bench.client import Client
+from strata.bench.launch import launched
+from strata.bench.results import Figures, medians, out_of, print_columns, spread
+from strata.bench.runs import Runs
+from strata.bench.synthetic import PRESETS, write_gguf
+from strata.cluster.devices import host_cores, usable_cores
+from strata.cluster.split import Budget, Costs, fastest_split
+from strata.hub import locate_model
+from strata.settings import SettingsError
+from strata.settings.report import print_line
+
+Trial = Callable[[Runs], Figures]
+
+PASSAGE = (
+    "The ferry to Skarrow leaves twice a day, weather allowing, from the slip behind the old salt "
+    "store. Its skipper, Marit Oyen, has made the crossing for thirty-one years and keeps a "
+    "notebook of every seal she meets. Passengers bring bicycles, crates of hens, and once a "
+    "piano, which had to be lashed beside the funnel. Halfway over, the engine is stopped for a "
+    "minute so that the mail can be passed to the lighthouse keeper, who rows out in a green "
+    "dinghy and pays for it in smoked mackerel. In winter the harbour freezes, the timetable is "
+    "taken down, and the islanders walk across on a path marked with spruce branches, pulling "
+    "their shopping behind them on sledges.\n\n"
+)
+COPY = 2 * PASSAGE + "The ferry to Skarrow leaves"
+PROSE = "In the spring of that year the town council met to discuss the new bridge, and"
+REAL_TOKENS = 128  # the rest of the passage is longer
+CHUNK_TOKENS, CHUNKS, STREAMS = 24, 16, 16
+MOST_WORKERS = 4  # more would leave overlapping stages waiting for the same memory
+
+
+def real_trials() -> dict[str, Trial]:
+    prompts = {"copying": COPY, "prose": PROSE}
+    return {name: methodcaller("decode", text, REAL_TOKENS) for name, text in prompts.items()}
+
+
+def synthetic_trials() -> dict[str, Trial]:
+    cases = (
+        Case("repeat", REPEAT_PROMPT_TOKENS, 80),
+        Case("prompt", CHUNK_TOKENS * CHUNKS),
+        Case("streams", SHORTEST_PROMPT, 8, STREAMS),
+    )
+    return {str(case): methodcaller("time", case) for case in cases}
+
+
+def even_split(checkpoint: Checkpoint, stages: int) -> str:
+    """`auto` would follow speeds measured while other servers start, and differ between arms."""
+    layers = range(checkpoint.spec.layers)
+    costs = Costs(
+        layer_bytes=(0,) * len(layers),
+        layer_read_bytes=tuple(map(checkpoint.layer_bytes_per_token, layers)),
+        stage_bytes=(0,) * stages,
+        head_read_bytes=checkpoint.head_bytes,
+    )
+    split = fastest_split(costs, [Budget("cpu", 0, 0, read_bytes_per_second=1)] * stages)
+    if split is None:
+        raise SettingsError(f"{len(layers)} layers do not make {stages} stages")
+    return ",".join(map(str, split))
+
+
+def arms(checkpoint: Checkpoint, stages: int, batch: int) -> list[list[str]]:
+    """The commands of the server whose stages take turns, and of the one whose stages overlap."""
+    both = [str(checkpoint.path), "--devices", ",".join(["cpu"] * stages), "--batch", str(batch)]
+    both += ["--layer-split", even_split(checkpoint, stages)]
+    return [
+        [*both, "--pipeline-windows", "0", "--batch-groups", "1"],
+        [*both, "--pipeline-windows", "2", "--batch-groups", str(min(stages, batch))],
+    ]
+
+
+def compare(trial: Trial, pair: Sequence[Runs], repeats: int) -> dict[str, str]:
+    """The arms alternate, and each ratio is of neighbouring runs, so that drift cancels."""
+    runs: list[list[Figures]] = [[], []]
+    for repeat in range(repeats):
+        for arm in (repeat % 2, 1 - repeat % 2):
+            runs[arm].append(trial(pair[arm]))
+    turns, overlap = ([run.tokens_per_second or 0.0 for run in arm] for arm in runs)
+    ratios = [fast / slow for slow, fast in zip(turns, overlap, strict=True)]
+    middle = medians(runs[1])
+    return {
+        "turns\ntok/s": f"{median(turns):,.1f}",
+        "turns\nrange": spread(turns),
+        "overlap\ntok/s": f"{median(overlap):,.1f}",
+        "overlap\nrange": spread(overlap),
+        "ratio": f"{median(ratios):.2f}",
+        "ratio\nrange": spread(ratios, 2),
+        "window\nrows": f"{middle.window_rows:.1f}" if middle.window_rows else "",
+        "drafts\naccepted": out_of(middle.accepted_drafts, middle.drafts),
+        "guesses\nheld": out_of(middle.held_guesses, middle.guesses),
+    }
+
+
+def notices(server: Runs) -> list[str]:
+    """What keeps a server from being the arm that it is labelled as."""
+    found = [
+        f"--{name} {value['requested']} runs as {value['effective']}: {value['reason']}"
+        for name, value in server.config["settings"].items()
+        if value["reason"] and value["source"] != "default"
+    ]
+    if not all(stage.cpus for stage in server.client.stages()):
+        found.append("some stages have no cores of their own; lower --pool-workers or --stages")
+    return found
+
+
+@contextmanager
+def model_for(options: argparse.Namespace, cores: int) -> Iterator[Checkpoint]:
+    if options.mode == "real":
+        yield open_checkpoint(locate_model(options.model))
+        return
+    preset = replace(PRESETS["qwen3.6-small"], mtp=options.mtp_block)
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "qwen3.6-small.gguf")
+        write_gguf(path, preset.tiny() if options.tiny else preset, threads=cores)
+        yield open_checkpoint(path)
+
+
+@contextmanager
+def servers_for(commands: Sequence[Sequence[str]], temperature: float) -> Iterator[list[Runs]]:
+    log = StringIO()
+    try:
+        with launched(commands, Console(file=log)) as urls:
+            yield [Runs(Client(url, None), {"temperature": temperature}) for url in urls]
+    except StrataError:
+        print(*log.getvalue().splitlines()[-40:], sep="\n", file=sys.stderr)
+        raise
+
+
+def run(options: argparse.Namespace, settings: list[str], console: Console) -> None:
+    real = options.mode == "real"
+    cores = usable_cores(host_cores())
+    workers = options.pool_workers or max(1, min(MOST_WORKERS, cores // max(options.stages)))
+    common = ["--port", "0", "--max-context", "1024", "--prompt-cache", "0"]
+    common += ["--pool-workers", str(workers), *([] if real else ["--prefill", str(CHUNK_TOKENS)])]
+    trials = real_trials() if real else synthetic_trials()
+    launch = time.perf_counter()
+    with model_for(options, cores) as checkpoint:
+        commands = [
+            [*arm, *common, *settings]
+            for stages in options.stages
+            for arm in arms(checkpoint, stages, batch=1 if real else STREAMS)
+        ]
+        with servers_for(commands, temperature=0 if real else 1) as servers:
+            start = time.perf_counter()
+            for server in servers:
+                server.ask(Case("decode", CHUNK_TOKENS + SHORTEST_PROMPT, 4))
+            rows = [
+                {"case": name, "stages": str(stages), **compare(trial, pair, options.repeats)}
+                for stages, *pair in zip(options.stages, servers[::2], servers[1::2], strict=True)
+                for name, trial in trials.items()
+            ]
+            model, chip = servers[0].model.id, servers[0].client.stages()[0].device_model
+            print_line(console, f"{model} on {chip}, --pool-workers {workers}", "bold")
+            print_columns(console, rows)
+            for notice in dict.fromkeys(line for server in servers for line in notices(server)):
+                print_line(console, f"notice: {notice}", "yellow")
+    times = f"{start - launch:.0f} s to start, {time.perf_counter() - start:.0f} s to time"
+    print_line(console, "Turns: --pipeline-windows 0, one group. Overlap: 2, a group a stage.")
+    print_line(console, f"Medians of {options.repeats}; the counts are of overlap. {times}.")
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError
+    return int(text)
+
+
+def stage_counts(text: str) -> list[int]:
+    counts = [int(word) for word in text.split(",")]
+    if min(counts) < 2:
+        raise argparse.ArgumentTypeError("overlap needs at least 2 stages")
+    return counts
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    modes = parser.add_subparsers(dest="mode", required=True)
+    real = modes.add_parser("real", allow_abbrev=False, help="copying text, and prose")
+    real.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    synthetic = modes.add_parser("synthetic", allow_abbrev=False, help="guesses, prompts, groups")
+    synthetic.add_argument("--tiny", action="store_true", help="shrink the model")
+    synthetic.add_argument("--mtp-block", action="store_true", help="give it an MTP block")
+    for mode, stages, repeats in ((real, [2], 5), (synthetic, [2, 4], 3)):
+        mode.add_argument("--stages", type=stage_counts, default=stages, metavar="LIST")
+        mode.add_argument("--repeats", type=positive, default=repeats)
+        mode.add_argument("--pool-workers", type=positive, help="the threads of every stage")
+    try:
+        run(*parser.parse_known_args(), Console())
+    except StrataError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
