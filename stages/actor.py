@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 import psutil
+from msgspec.structs import replace
 
 from stages import probe
 from stages.errors import DeviceError, StrataError
@@ -33,7 +34,8 @@ class Counters(msgspec.Struct):
     windows: int = 0
     rows: int = 0
     busy_seconds: float = 0.0
-    decode_windows: int = 0  # those whose segments are all one row
+    decode_windows: int = 0  # those whose rows are all outputs
+    decode_rows: int = 0
     decode_seconds: float = 0.0
 
     def count(self, window: Window, seconds: float) -> None:
@@ -41,8 +43,9 @@ class Counters(msgspec.Struct):
         self.windows += 1
         self.rows += rows
         self.busy_seconds += seconds
-        if rows == len(window.segments):
+        if rows and rows == sum(segment.outputs for segment in window.segments):
             self.decode_windows += 1
+            self.decode_rows += rows
             self.decode_seconds += seconds
 
 
@@ -58,10 +61,10 @@ def run_windows(runner: Runner, route: Route, counters: Counters) -> None:
         result = runner.run(window, residuals)
         seconds = time.perf_counter() - start
         stage_seconds = [*window.stage_seconds, seconds]
-        if isinstance(result, list):
-            outbound.send(Verdict(window.serial, result, stage_seconds))
+        if isinstance(result, Verdict):
+            outbound.send(replace(result, stage_seconds=stage_seconds))
         else:
-            outbound.send(Window(window.serial, window.segments, stage_seconds), result.data)
+            outbound.send(replace(window, stage_seconds=stage_seconds), result.ravel().data)
         counters.count(window, seconds)
 
 

@@ -48,13 +48,15 @@ class Batch:
 
     shape: Shape
     spans: tuple[Span, ...]
-    span_table: Tensor  # [segments, 6] the same numbers as `spans`
+    span_table: Tensor  # [segments, 6] the same numbers as `spans`, then any empty padding
     tile_table: Tensor  # [tiles, 2] segment and first row within it, for every TILE_ROWS rows
     tokens: Tensor  # [rows]
+    next_tokens: Tensor  # [rows] the token after each row; -1 after a segment's last output
     segment_of: Tensor  # [rows]
     positions: Tensor  # [rows] index in the slot
     cells: Tensor  # [rows] index in the paged stores
     output_rows: Tensor  # [outputs] the rows after which a token is sampled, rising
+    first_outputs: Tensor  # [segments] where the outputs start, for each segment that has any
     page_table: Tensor  # [slots, pages of one slot]
     rotary: Tensor  # [rows, 2 * frequencies] cosines, then sines
     block_rotary: Tensor  # the same for the first token of each row's indexer block, or empty

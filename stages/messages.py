@@ -50,7 +50,7 @@ class Segment(Struct, frozen=True, kw_only=True):
     # The slot's first `settled` rows are final: no later segment, but a reset, starts before them.
     # It is `end` unless rows are guesses.
     settled: int
-    pages: list[int]  # the KV pages that hold rows `start` to `end`, in order
+    pages: list[int]  # the KV pages for positions `start` to `end + drafts`, in order
     # A token is sampled after each of this many last rows. All but the first of those rows are
     # drafts: one is accepted if it is the sample before it, and those before it were accepted.
     outputs: int = 0
@@ -135,10 +135,10 @@ class Verdict(Struct, frozen=True, tag=True):
     """The last stage's answer to a window."""
 
     serial: int
-    # For each segment: the samples that accepted its drafts, and one more. None for a failed guess.
+    # For each segment: the samples that accepted its drafts, and one more. A failed guess: none.
     samples: list[list[Sample]]
     stage_seconds: list[float]
-    drafts: list[list[Draft]] = []  # for each segment, if the stages have an MTP block
+    drafts: list[list[Draft]] = []  # for each segment; fewer than asked at the context's end
 
 
 class Capacity(Struct, frozen=True, kw_only=True):

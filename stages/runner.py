@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,26 +12,32 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from stages.batch import Batch, Shape
+from stages.batch import Batch
+from stages.drafter import Drafter
+from stages.graphs import Graphs
 from stages.kernels.choose import choose_kernels
 from stages.kernels.reference import Kernels
 from stages.messages import (
-    PAGE_TOKENS,
     STEP_ROWS,
-    Admission,
-    Sample,
-    Sampling,
+    CopyPages,
+    CopyState,
+    LoadState,
+    Move,
+    SaveState,
     Segment,
     StagePlan,
+    Verdict,
     Window,
 )
-from stages.models.decoder import Decoder
-from stages.models.source import Source
+from stages.models.loading import load_stage
 from stages.sampling import Sampler
 from stages.staging import Staging
-from stages.state.layers import allocate_state
+from stages.state.layers import Stores, copy_state
+from stages.state.sizes import most_rows, with_scratch
+from stages.state.slots import Slots
+from stages.verifier import Verifier
+from stages.warm_up import warm_up_windows
 from stages.weights.checkpoint import open_checkpoint
-from stages.weights.ngrams import NgramTable
 
 Progress = Callable[[str, int, int], None]
 
@@ -42,9 +49,7 @@ class Runner:
     def __init__(self, plan: StagePlan, progress: Progress, kernels: Kernels | None = None) -> None:
         checkpoint = open_checkpoint(Path(plan.model_path))
         spec, capacity, device = checkpoint.spec, plan.capacity, torch.device(plan.device)
-        layers = range(plan.first_layer, plan.end_layer)
-        self._capacity, self._device = capacity, device
-        self._is_first, self._is_last = layers.start == 0, layers.stop == spec.layers
+        self._is_first, is_last = plan.first_layer == 0, plan.end_layer == spec.layers
         torch.set_num_threads(plan.threads)
         self._notice = None
         if kernels is None:
@@ -52,122 +57,136 @@ class Runner:
                 device, spec, exact=plan.exact, threads=plan.threads
             )
         self._kernels = kernels
+        self._model = model = load_stage(checkpoint, plan, kernels, partial(progress, "load"))
 
-        self._ngrams = None
-        if spec.ngram and spec.ngram.layer in layers:
-            self._ngrams = NgramTable(checkpoint, plan.ngram_cache_rows, plan.threads)
-        total_bytes = sum(map(checkpoint.layer_bytes, layers))
-        if self._is_first and not (self._is_last and spec.tied_head):
-            total_bytes += checkpoint.embedding_bytes
-        total_bytes += self._is_last * checkpoint.head_bytes
-        self._weight_bytes = 0
-
-        def on_placed(nbytes: int) -> None:
-            self._weight_bytes += nbytes
-            progress("load", min(self._weight_bytes, total_bytes), total_bytes)
-
-        ngram_format = self._ngrams.format if self._ngrams else None
-        self._decoder = Decoder(Source(checkpoint, kernels, on_placed), layers, ngram_format)
-        progress("load", total_bytes, total_bytes)
-
-        self._states = [allocate_state(spec, i, capacity, device, kernels.half) for i in layers]
-        self._staging = Staging(spec, capacity, device, self._ngrams)
-        self._sampler = Sampler(kernels, spec.vocab, capacity) if self._is_last else None
-        link_rows = 0 if self._is_first and self._is_last else capacity.window_rows
+        layers = range(plan.first_layer, plan.end_layer + bool(model.mtp))
+        self._stores = Stores(spec, layers, capacity, device, plan.exact)
+        self._slots = Slots(with_scratch(capacity), device)
+        self._saved_folded: dict[int, int] = {}  # by checkpoint
+        self._staging = Staging(spec, capacity, self._slots, model.ngrams)
+        self._sampler = Sampler(kernels, spec.vocab, capacity) if is_last else None
+        self._verifier, self._drafter = Verifier(), None
+        if model.mtp and self._sampler:
+            parts = model.mtp, self._stores.layers[-1], self._sampler, self._slots
+            self._drafter = Drafter(*parts, kernels, spec, capacity)
+        link_rows = 0 if self._is_first and is_last else most_rows(capacity)
         self._link_rows = torch.zeros(
             (link_rows, spec.residual_width), pin_memory=device.type == "cuda"
         )
-        self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
-        self._graph_windows = 0
-        self._warm_up(progress)
+        self._graphs: Graphs | None = None
+        self._graph_windows = self._skipped_windows = 0
+        self._warm_up(warm_up_windows(capacity, full_size=kernels.graphs), progress)
 
     @torch.inference_mode()
     def run(
         self, window: Window, residuals: bytes | memoryview | None
-    ) -> NDArray[np.float32] | list[list[Sample]]:
-        """Return the rows' residuals, valid until the next call; on the last stage, the samples."""
-        batch = self._prepare(window)
-        rows = self._link_rows[: batch.shape.rows]
-        if residuals is not None:
-            with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors
-                rows.copy_(torch.frombuffer(residuals, dtype=torch.float32).view_as(rows))
-        if graph := self._graphs.get(batch.shape):
-            graph.replay()
-            self._graph_windows += 1
-        else:
-            self._forward(batch)
-        self._synchronize()
-        return self._sampler.collect(window.segments) if self._sampler else rows.numpy()
+    ) -> NDArray[np.float32] | Verdict:
+        """Return the rows' residuals, valid until the next call; on the last stage, the verdict."""
+        segments, rows = window.segments, self._link_rows[: window.rows]
+        for move in window.moves:
+            self._move(move)
+        if self._sampler and all(map(self._verifier.has_failed, segments)):
+            self._skipped_windows += bool(segments)
+            return Verdict(window.serial, [[] for _ in segments], [], [[] for _ in segments])
+        if segments:
+            if residuals is not None:
+                with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors
+                    rows.copy_(torch.frombuffer(residuals, dtype=torch.float32).view_as(rows))
+            self._compute(segments)
+        if not self._sampler:
+            return rows.numpy()
+        samples = list(map(self._verifier.accept, segments, self._sampler.collect(segments)))
+        drafts = self._drafter.collect(segments) if self._drafter else [[] for _ in segments]
+        return Verdict(window.serial, samples, [], drafts)
 
     def describe(self) -> dict[str, Any]:
-        state_bytes = sum(store.nbytes for state in self._states for store in state.values())
+        states = [sum(store.nbytes for store in state.values()) for state in self._stores.layers]
+        draft_state = states.pop() if self._drafter else 0
         return {
             "kernels": self._kernels.name,
             "notice": self._notice,
-            "bytes": {"weights": self._weight_bytes, "state": state_bytes},
+            "bytes": {
+                "weights": self._model.nbytes,
+                "state": sum(states),
+                "draft_state": draft_state,
+                "checkpoints": self._stores.checkpoint_bytes,
+            },
             "graph_windows": self._graph_windows,
-            "ngram_table": self._ngrams.counters() if self._ngrams else None,
+            "skipped_windows": self._skipped_windows,
+            "ngram_table": self._model.ngrams.counters() if self._model.ngrams else None,
         }
 
-    def _prepare(self, window: Window) -> Batch:
-        for segment in window.segments:
-            if self._sampler and segment.admission:
-                self._sampler.admit(segment.slot, segment.admission)
-        return self._staging.batch(window.segments)
+    def _move(self, move: Move) -> None:
+        stores, folded, saved = self._stores, self._slots.folded, self._saved_folded
+        match move:
+            case SaveState(slot, checkpoint):
+                copy_state(stores.slot(slot), stores.checkpoint(checkpoint))
+                saved[checkpoint] = folded[slot]
+            case LoadState(checkpoint, slot):
+                copy_state(stores.checkpoint(checkpoint), stores.slot(slot))
+                folded[slot] = saved[checkpoint]
+            case CopyState(source, target):
+                copy_state(stores.checkpoint(source), stores.checkpoint(target))
+                saved[target] = saved[source]
+            case CopyPages(sources, targets):
+                stores.copy_pages(sources, targets)
+
+    def _compute(self, segments: Sequence[Segment]) -> None:
+        for segment in segments:
+            if segment.admission:
+                self._slots.admit(segment.slot, segment.admission)
+                if self._sampler:
+                    self._sampler.admit(
+                        segment.slot, segment.admission, self._slots.folded[segment.slot]
+                    )
+        # A lone step has few shapes. Several have too many, unless all rows are outputs.
+        if len(segments) == 1:
+            in_graph = len(segments[0].tokens) <= STEP_ROWS
+        else:
+            in_graph = all(segment.outputs == len(segment.tokens) for segment in segments)
+        batch = self._staging.batch(segments, pad=in_graph and self._kernels.graphs)
+        self._queue(partial(self._forward, batch), batch.shape if in_graph else None)
+        self._graph_windows += in_graph and self._graphs is not None
+        # The device is busy by now, so describing the draft steps costs no time.
+        if self._drafter and (plan := self._drafter.plan(segments)):
+            self._queue(partial(self._drafter.draft, plan), plan)
+        if self._kernels.device.type != "cpu":
+            torch.accelerator.synchronize(self._kernels.device)
+
+    def _queue(self, work: Callable[[], None], graph_key: Hashable | None) -> None:
+        if self._graphs and graph_key:
+            self._graphs.run(graph_key, work)
+        else:
+            work()
 
     def _forward(self, batch: Batch) -> None:
         """Queue all of a window's device work, from host buffers to host buffers."""
         self._staging.upload(batch.shape)
+        decoder, head = self._model.decoder, self._model.head
         rows = self._link_rows[: batch.shape.rows]
         if self._is_first:
-            streams = self._decoder.embed(batch.tokens)
+            streams = decoder.embed(batch.tokens)
         else:
-            streams = rows.to(self._device, non_blocking=True)
-        residual = self._decoder(streams, self._states, batch)
-        if not self._sampler:
+            streams = rows.to(self._kernels.device, non_blocking=True)
+        residual = decoder(streams, self._stores.layers, batch)
+        if not (self._sampler and head):
             rows.copy_(self._kernels.add(residual), non_blocking=True)
             return
         self._sampler.observe(batch)
-        if batch.shape.outputs:
-            if batch.shape.outputs < batch.shape.rows:
-                residual = residual.take(batch.output_rows)
-            self._sampler.sample(self._decoder.logits(residual), batch)
+        if outputs := batch.shape.outputs:
+            sampled = residual if outputs == batch.shape.rows else residual.take(batch.output_rows)
+            self._sampler.sample(head.logits(sampled), batch)
+        if self._drafter:
+            self._drafter.follow(head.hidden(residual), batch)
 
-    def _synchronize(self) -> None:
-        if self._device.type != "cpu":
-            torch.accelerator.synchronize(self._device)
-
-    def _warm_up(self, progress: Progress) -> None:
-        """Compile every kernel and capture the decode graph, before any slot is in use."""
-        longest = min(self._capacity.window_rows, self._capacity.context_tokens)
-        # On a GPU the largest window also claims its memory now; on a CPU it would only be slow.
-        if not self._kernels.graphs:
-            longest = min(longest, STEP_ROWS + 1)
-        sizes = sorted({min(rows, longest) for rows in (1, 2, STEP_ROWS + 1, longest)})
-        windows = [_blank_window(rows) for rows in reversed(sizes)]
-
-        def run_windows() -> None:
+    def _warm_up(self, windows: Sequence[Window], progress: Progress) -> None:
+        def run_windows(windows: Sequence[Window] = windows) -> None:
             for window in windows:
-                self._forward(self._prepare(window))
-                self._synchronize()
+                self._compute(window.segments)
 
-        self._kernels.compile(run_windows, lambda done, total: progress("compile", done, total))
+        self._kernels.compile(run_windows, partial(progress, "compile"))
         run_windows()
         if self._kernels.graphs:
-            batch, graph = self._prepare(_blank_window(1)), torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-                self._forward(batch)
-            self._graphs[batch.shape] = graph
-
-
-def _blank_window(rows: int) -> Window:
-    segment = Segment(
-        slot=0,
-        start=0,
-        tokens=[row % 16 for row in range(rows)],
-        settled=rows,
-        pages=list(range(-(-rows // PAGE_TOKENS))),
-        outputs=1,
-        admission=Admission(Sampling(), rows),
-    )
-    return Window(0, [segment])
+            self._graphs = Graphs(self._kernels.device)
+            run_windows([each for each in windows if each.segments[0].end <= STEP_ROWS])
+            self._graph_windows = 0

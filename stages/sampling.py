@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Sequence
+from dataclasses import replace
 from hashlib import blake2b
 
 import torch
@@ -12,8 +13,9 @@ from torch import Tensor
 
 from stages.batch import Batch
 from stages.kernels.reference import Kernels
-from stages.kernels.reference.sample import LOGIT_LIMIT, Rules, SamplerState
-from stages.messages import MAX_TOP_LOGPROBS, STEP_ROWS, Admission, Capacity, Sample, Segment
+from stages.kernels.reference.sample import LOGIT_LIMIT, Rules, SamplerState, recount
+from stages.messages import MAX_TOP_LOGPROBS, Admission, Capacity, Draft, Sample, Segment
+from stages.state.sizes import most_outputs, with_scratch
 
 _RULE_BITS = struct.Struct("".join("f" if isinstance(field, float) else "i" for field in Rules()))
 _VANISHING = 1e-6  # a temperature or top-p below this is greedy
@@ -29,7 +31,7 @@ class Sampler:
 
     def __init__(self, kernels: Kernels, vocab: int, capacity: Capacity) -> None:
         self._kernels, self._vocab = kernels, vocab
-        slots, device = capacity.slots, kernels.device
+        slots, device = with_scratch(capacity).slots, kernels.device
 
         def integers(*shape: int) -> Tensor:
             return torch.zeros(shape, dtype=torch.int32, device=device)
@@ -41,22 +43,24 @@ class Sampler:
             counts=integers(slots, 2, vocab),
             history=integers(slots, capacity.context_tokens),
         )
-        outputs = min(capacity.window_rows, slots * STEP_ROWS)
-        self._results = integers(outputs, 2, 1 + MAX_TOP_LOGPROBS)
-        self._host_results = torch.zeros(
-            self._results.shape, dtype=torch.int32, pin_memory=device.type == "cuda"
+        # Drafts follow the same rules, but always report their own log-probability.
+        self._draft_state = replace(
+            self._state, rules=[Rules()] * slots, rule_table=integers(slots, len(Rules._fields))
         )
-        self._tokens = self._host_results[:, 0].numpy()
-        self._logprobs = self._host_results[:, 1].view(torch.float32).numpy()
+        self._samples = _Results(most_outputs(capacity), device)
+        self._drafts = [_Results(capacity.slots, device) for _ in range(capacity.drafts)]
 
-    def admit(self, slot: int, admission: Admission) -> None:
-        """Start a slot afresh. Its penalties count the tokens that it observes from now on."""
-        state = self._state
-        state.rules[slot] = rules = rules_for(admission, self._vocab)
-        bits = bytearray(_RULE_BITS.pack(*rules))
-        state.rule_table[slot] = torch.frombuffer(bits, dtype=torch.int32)
+    def admit(self, slot: int, admission: Admission, folded: int = 0) -> None:
+        """Start a slot afresh. The first `folded` tokens of its prefix will not be observed."""
+        state, rules = self._state, rules_for(admission, self._vocab)
+        _set_rules(state, slot, rules)
+        if self._drafts:
+            _set_rules(self._draft_state, slot, rules._replace(alternatives=0))
         if rules.penalized:
             state.counts[slot].zero_()
+            prefix = torch.tensor(admission.prefix, dtype=torch.int32)
+            state.history[slot, : len(prefix)] = prefix
+            recount(state.counts[slot], state, slot, 0, folded)
         if bias := dict(admission.sampling.logit_bias):
             assert all(0 <= token < self._vocab for token in bias)
             values = torch.tensor([_bounded(value) for value in bias.values()])
@@ -68,9 +72,17 @@ class Sampler:
 
     def sample(self, logits: Tensor, batch: Batch) -> None:
         """Queue the choices from `logits` [outputs, vocab], and their copy to the host."""
-        results = self._results[: batch.shape.outputs]
-        self._kernels.sample(logits, self._state, batch, results)
-        self._host_results[: batch.shape.outputs].copy_(results, non_blocking=True)
+        self._choose(logits, self._state, batch, self._samples)
+
+    def tokens(self, outputs: int) -> Tensor:
+        """Return the latest samples' tokens, on the device."""
+        return self._samples.device[:outputs, 0, 0]
+
+    def draft(self, logits: Tensor, batch: Batch, step: int) -> Tensor:
+        """Choose as `sample` would for these unsettled rows; return the tokens, on the device."""
+        self.observe(batch)
+        self._choose(logits, self._draft_state, batch, self._drafts[step])
+        return self._drafts[step].device[: len(logits), 0, 0].contiguous()
 
     def collect(self, segments: Sequence[Segment]) -> list[list[Sample]]:
         """Return the latest window's samples, once the device has finished it."""
@@ -78,17 +90,48 @@ class Sampler:
         for segment in segments:
             alternatives = self._state.rules[segment.slot].alternatives
             outputs = range(first, first + segment.outputs)
-            samples.append([self._read(output, alternatives) for output in outputs])
+            samples.append([self._samples.read(output, alternatives) for output in outputs])
             first = outputs.stop
         return samples
 
-    def _read(self, output: int, alternatives: int) -> Sample:
+    def collect_drafts(self, counts: Sequence[int]) -> list[list[Draft]]:
+        """Return that many drafts for each of the segments that had outputs."""
+        return [
+            [
+                Draft(step.tokens.item(i, 0), step.logprobs.item(i, 0))
+                for step in self._drafts[:count]
+            ]
+            for i, count in enumerate(counts)
+        ]
+
+    def _choose(self, logits: Tensor, state: SamplerState, batch: Batch, results: _Results) -> None:
+        outputs = slice(batch.shape.outputs)
+        self._kernels.sample(logits, state, batch, results.device[outputs])
+        results.host[outputs].copy_(results.device[outputs], non_blocking=True)
+
+
+class _Results:
+    """For each output a token and its alternatives, then the bits of their log-probabilities."""
+
+    def __init__(self, outputs: int, device: torch.device) -> None:
+        shape = outputs, 2, 1 + MAX_TOP_LOGPROBS
+        self.device = torch.zeros(shape, dtype=torch.int32, device=device)
+        self.host = torch.zeros(shape, dtype=torch.int32, pin_memory=device.type == "cuda")
+        self.tokens = self.host[:, 0].numpy()
+        self.logprobs = self.host[:, 1].view(torch.float32).numpy()
+
+    def read(self, output: int, alternatives: int) -> Sample:
         if alternatives < 0:
-            return Sample(self._tokens.item(output, 0))
+            return Sample(self.tokens.item(output, 0))
         filled = output, slice(1 + alternatives)
-        pairs = zip(self._tokens[filled].tolist(), self._logprobs[filled].tolist(), strict=True)
+        pairs = zip(self.tokens[filled].tolist(), self.logprobs[filled].tolist(), strict=True)
         (token, logprob), *others = pairs
         return Sample(token, logprob, others)
+
+
+def _set_rules(state: SamplerState, slot: int, rules: Rules) -> None:
+    state.rules[slot] = rules
+    state.rule_table[slot] = torch.frombuffer(bytearray(_RULE_BITS.pack(*rules)), dtype=torch.int32)
 
 
 def rules_for(admission: Admission, vocab: int) -> Rules:

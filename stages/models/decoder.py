@@ -1,4 +1,4 @@
-"""A range of a model's layers, with the embedding before the first and the head after the last."""
+"""A range of a model's layers, and the head that follows the last."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from stages.batch import Batch
-from stages.kernels.operands import Residual
+from stages.kernels.operands import Matrix, Residual
 from stages.models.blocks import Attention, Entry, GatedDelta, Mlp, Moe, Ngrams
 from stages.models.source import Source
 from stages.state.layers import LayerState
@@ -21,7 +21,7 @@ class Layer:
         if ngram_format and spec.ngram and spec.ngram.layer == index:
             self._ngrams = Ngrams(source, ngram_format)
         self._mixer_entry = Entry(source, "attn_norm", "hc_attn")
-        self._mixer = GatedDelta(source) if spec.mixers[index] == "delta" else Attention(source)
+        self._mixer = GatedDelta(source) if spec.mixer(index) == "delta" else Attention(source)
         self._ffn_entry = Entry(source, "ffn_norm", "hc_ffn")
         self._ffn = Moe(source) if spec.moe else Mlp(source)
 
@@ -34,19 +34,11 @@ class Layer:
 
 
 class Decoder:
-    def __init__(self, source: Source, layers: range, ngram_format: Format | None) -> None:
-        spec = source.spec
-        self._kernels, self._spec = source.kernels, spec
-        self._embedding = source.matrix("token_embd") if layers.start == 0 else None
+    def __init__(
+        self, source: Source, layers: range, embedding: Matrix | None, ngram_format: Format | None
+    ) -> None:
+        self._kernels, self._spec, self._embedding = source.kernels, source.spec, embedding
         self._layers = [Layer(source, index, ngram_format) for index in layers]
-        if layers.stop == spec.layers:
-            self._head_entry = Entry(
-                source, "output_norm", "output_hc", injects=False, gain=spec.logit_scale
-            )
-            if spec.tied_head:
-                self._head = self._embedding or source.matrix("token_embd")
-            else:
-                self._head = source.matrix("output")
 
     def embed(self, tokens: Tensor) -> Tensor:
         """Return the first residual streams [rows, residual_width]."""
@@ -58,10 +50,21 @@ class Decoder:
 
     def __call__(self, streams: Tensor, states: Sequence[LayerState], batch: Batch) -> Residual:
         residual = Residual(streams)
-        for layer, state in zip(self._layers, states, strict=True):
+        for layer, state in zip(self._layers, states, strict=False):  # the MTP block's may follow
             residual = layer(residual, state, batch)
         return residual
 
+
+class Head:
+    def __init__(self, source: Source, entry: Entry, output: Matrix) -> None:
+        self._kernels, self._entry, self._output = source.kernels, entry, output
+        self._has_streams = source.spec.streams is not None
+
     def logits(self, residual: Residual) -> Tensor:
-        x, _ = self._head_entry(residual)
-        return self._kernels.project(x, [self._head])
+        return self._kernels.project(self._entry(residual)[0], [self._output])
+
+    def hidden(self, residual: Residual) -> Tensor:
+        """Return what an MTP block reads: the streams before the last mix, or after a plain norm."""
+        if self._has_streams:
+            return self._kernels.add(residual)
+        return self._entry(residual)[0].values.float()

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from stages.batch import Span
-from stages.messages import PAGE_TOKENS, Capacity, Segment
+from stages.messages import PAGE_TOKENS, Admission, Capacity, Segment
 
 
 class Slots:
@@ -18,21 +18,31 @@ class Slots:
         self.rotary_positions = np.zeros((slots, context, 3), np.int32)
         self.pages = np.zeros((slots, -(-context // PAGE_TOKENS)), np.int32)
         self.page_table = torch.zeros(self.pages.shape, dtype=torch.int32, device=device)
-        self._folded = [0] * slots
+        self.folded = [0] * slots  # positions that recurrent state has absorbed
+
+    def admit(self, slot: int, admission: Admission) -> None:
+        """Record the prefix that a request finds in place."""
+        end = len(admission.prefix)
+        self.tokens[slot, :end] = admission.prefix
+        self.rotary_positions[slot, :end] = np.arange(end)[:, None]
+        self._map_pages(slot, 0, admission.prefix_pages)
+        # Without recurrent state no checkpoint is loaded, and the count is another request's.
+        self.folded[slot] = min(self.folded[slot], end)
 
     def advance(self, segment: Segment, first_row: int) -> Span:
         """Record a segment, dropping whatever the slot held from its start on."""
         slot, start, end = segment.slot, segment.start, segment.end
-        folded = self._folded[slot] if start else 0
+        folded = self.folded[slot] if start else 0
         assert folded <= start < end, "settled rows cannot be rolled back"
         assert folded <= segment.settled <= end <= segment.settled + self._capacity.unsettled_rows
-        self._folded[slot] = segment.settled
+        self.folded[slot] = segment.settled
         self.tokens[slot, start:end] = segment.tokens
-        self.rotary_positions[slot, start:end] = segment.positions or np.arange(start, end)[:, None]
-        pages = slice(start // PAGE_TOKENS, start // PAGE_TOKENS + len(segment.pages))
-        if self.pages[slot, pages].tolist() != segment.pages:
-            self.pages[slot, pages] = segment.pages
-            self.page_table[slot, pages] = torch.from_numpy(self.pages[slot, pages])
+        rotary = self.rotary_positions[slot]
+        rotary[start:end] = segment.positions or np.arange(start, end)[:, None]
+        if segment.drafts:
+            ahead = rotary[end : end + segment.drafts]
+            ahead[:] = rotary[end - 1] + np.arange(1, 1 + len(ahead))[:, None]
+        self._map_pages(slot, start // PAGE_TOKENS, segment.pages)
         return Span(slot, start, first_row, end - start, folded, segment.settled)
 
     def tokens_with_history(self, span: Span, history: int, padding: int) -> NDArray[np.int64]:
@@ -41,3 +51,9 @@ class Slots:
         known = self.tokens[span.slot, max(span.start - history, 0) : span.end]
         tokens[-len(known) :] = known
         return tokens
+
+    def _map_pages(self, slot: int, first: int, pages: list[int]) -> None:
+        entries = slot, slice(first, first + len(pages))
+        if self.pages[entries].tolist() != pages:
+            self.pages[entries] = pages
+            self.page_table[entries] = torch.from_numpy(self.pages[entries])

@@ -19,40 +19,44 @@ SCORING = Sampling(logprobs=20)
 
 class Pipeline:
     def __init__(
-        self, path, split=(), *, kernels=None, device="cpu", exact=True, slots=1, context=512
+        self, path, split=(), *, kernels=None, exact=True, slots=1, context=512, mtp=None, **room
     ):
+        """`room` replaces entries of the capacity."""
         self.spec = open_checkpoint(path).spec
         pages = slots * -(-context // PAGE_TOKENS)
-        self.capacity = Capacity(
-            slots=slots, pages=pages, context_tokens=context, window_rows=context, unsettled_rows=8
-        )
+        room = {"window_rows": context, "unsettled_rows": 8} | room
+        self.capacity = Capacity(slots=slots, pages=pages, context_tokens=context, **room)
         shared = {"model_path": str(path), "capacity": self.capacity, "exact": exact, "threads": 1}
-        shared["device"] = str(kernels.device) if kernels else device
+        shared |= {
+            "device": str(kernels.device) if kernels else "cpu",
+            "mtp_path": mtp and str(mtp),
+        }
         self.runners = [
             Runner(StagePlan(first_layer=first, end_layer=end, **shared), lambda *_: None, kernels)
             for first, end in pairwise((0, *split, self.spec.layers))
         ]
 
-    def segment(self, tokens, start=0, *, slot=0, outputs=1, guesses=0, settled=None, **more):
+    def pages(self, slot, start, end):
         """Slots interleave their pages, from the last one down, so that none is where expected."""
-        end, capacity = start + len(tokens), self.capacity
-        indices = range(start // PAGE_TOKENS, -(-end // PAGE_TOKENS))
-        return Segment(
-            slot=slot,
-            start=start,
-            tokens=list(tokens),
-            settled=end - guesses if settled is None else settled,
-            pages=[capacity.pages - 1 - index * capacity.slots - slot for index in indices],
-            outputs=outputs,
-            admission=None if start else Admission(SCORING, len(tokens)),
-            **more,
-        )
+        capacity = self.capacity
+        indices = range(start // PAGE_TOKENS, -(-min(end, capacity.context_tokens) // PAGE_TOKENS))
+        return [capacity.pages - 1 - index * capacity.slots - slot for index in indices]
 
-    def run(self, *segments):
-        window, result = Window(0, list(segments)), None
+    def segment(self, tokens, start=0, *, slot=0, guesses=0, sampling=SCORING, **more):
+        end = start + len(tokens)
+        fields = {"settled": end - guesses, "outputs": 1}
+        fields["admission"] = None if start else Admission(sampling, len(tokens))
+        pages = self.pages(slot, start, end + more.get("drafts", 0))
+        return Segment(slot=slot, start=start, tokens=list(tokens), pages=pages, **fields | more)
+
+    def verdict(self, *segments, moves=()):
+        window, result = Window(0, list(segments), moves=list(moves)), None
         for runner in self.runners:
             result = runner.run(window, None if result is None else result.tobytes())
         return result
+
+    def run(self, *segments):
+        return self.verdict(*segments).samples
 
     def follow(self, prompt, tokens, chunk=None):
         """Return the sample before each of `tokens`, fed one by one after the prompt."""

@@ -15,7 +15,7 @@ import numpy as np
 
 from stages.actor import Counters, run_windows
 from stages.link import Route
-from stages.messages import Capacity, Sample, Sampling
+from stages.messages import Capacity, Sample, Sampling, Verdict
 from strata.cluster.client import DriverClient
 from strata.driver.actor import DriverActor
 from strata.driver.protocol import Job
@@ -36,7 +36,8 @@ class FakeRunner:
             rows.T[:] = [token + 1 for token in segment.tokens]
         else:
             np.add(np.frombuffer(residuals, np.float32).reshape(rows.shape), 1, out=rows)
-        return [[Sample(int(rows[-1, -1]))] * segment.outputs] if self._is_last else rows
+        samples = [[Sample(int(rows[-1, -1]))] * segment.outputs]
+        return Verdict(window.serial, samples, [], [[]]) if self._is_last else rows
 
 
 def _run_stage(width, is_last, route):

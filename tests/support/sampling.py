@@ -7,8 +7,11 @@ import torch
 from stages.messages import PAGE_TOKENS, Admission, Capacity, Sampling, Segment
 from stages.sampling import Sampler
 from stages.staging import Staging
+from stages.state.slots import Slots
 
-CAPACITY = Capacity(slots=4, pages=64, context_tokens=1024, window_rows=256, unsettled_rows=8)
+CAPACITY = Capacity(
+    slots=4, pages=64, context_tokens=1024, window_rows=256, step_rows=64, unsettled_rows=8
+)
 # Of a model, staging reads only the rotary settings.
 _SPEC = SimpleNamespace(
     attention=SimpleNamespace(frequencies=[1.0], frequency_axes=[0], indexer=None), ngram=None
@@ -67,7 +70,7 @@ class Rig:
     def __init__(self, kernels, vocab):
         self.device = kernels.device
         self.sampler = Sampler(kernels, vocab, CAPACITY)
-        self.staging = Staging(_SPEC, CAPACITY, self.device, None)
+        self.staging = Staging(_SPEC, CAPACITY, Slots(CAPACITY, self.device), None)
 
     def prepare(self, segments):
         for part in segments:

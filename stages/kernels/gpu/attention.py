@@ -12,6 +12,7 @@ from stages.batch import Batch
 from stages.kernels.gpu.history import TILE_ROWS, load_span, load_tile
 from stages.kernels.gpu.indexer import PAGE_TOKENS, choose_blocks
 from stages.kernels.gpu.intrinsics import await_inputs, to_half
+from stages.kernels.gpu.kv import kv_stores, load_heads
 from stages.kernels.gpu.launch import Launcher
 from stages.kernels.gpu.operand import empty_operand, store_operand
 from stages.kernels.gpu.rotary import prepare, prepare_index
@@ -39,8 +40,9 @@ def _split_tokens(count: tl.tensor) -> tl.tensor:
 @triton.jit
 def _read(
     q: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
+    keys: tl.tuple,
+    values: tl.tuple,
+    kv_head: tl.tensor,
     table: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
@@ -53,21 +55,19 @@ def _read(
     Returns the weighted mean of the values, and the base-2 log of the weights' sum.
     """
     ENTRY: tl.constexpr = PAGE_TOKENS if SPEC.indexer is None else SPEC.indexer.block_tokens
-    WIDTH: tl.constexpr = SPEC.kv_heads * SPEC.head_dim
-    feature = tl.arange(0, SPEC.head_dim)[None, :]
     peak = tl.full((q.shape[0],), float("-inf"), tl.float32)
     mass, total = tl.zeros_like(peak), tl.zeros(q.shape, tl.float32)
     for first in range(begin, end, TOKENS):
         token = first + tl.arange(0, TOKENS)
         if ENTRY >= TOKENS:
             page = tl.load(table + first // ENTRY).to(tl.int64)
-            base = (page * ENTRY + tl.cast(first, tl.int32) % ENTRY) * WIDTH
-            offsets = tl.arange(0, TOKENS)[:, None] * WIDTH + feature
+            base = (page * ENTRY + tl.cast(first, tl.int32) % ENTRY) * SPEC.kv_heads + kv_head
+            head = tl.arange(0, TOKENS)[:, None] * SPEC.kv_heads
         else:
             cell = tl.load(table + token // ENTRY, token < end, 0) * ENTRY + token % ENTRY
-            base, offsets = 0, cell.to(tl.int64)[:, None] * WIDTH + feature
-        k = tl.load(keys + base + offsets, (token < end)[:, None], 0.0)
-        v = tl.load(values + base + offsets, (token < end)[:, None], 0.0)
+            base, head = kv_head, cell.to(tl.int64)[:, None] * SPEC.kv_heads
+        k = load_heads(keys, base, head, (token < end)[:, None], SPEC.head_dim)
+        v = load_heads(values, base, head, (token < end)[:, None], SPEC.head_dim)
         scores = tl.dot(q, k.trans()) * (SPEC.scale * _LOG2_E)
         scores = tl.where(token[None, :] < limits[:, None], scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
@@ -87,8 +87,8 @@ def _gated(x: tl.tensor, gates: tl.tensor, cells: tl.tensor, mask: tl.tensor) ->
 @triton.jit(do_not_specialize=["table_stride"])
 def _attend_rows(
     queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
+    keys: tl.tuple,
+    values: tl.tuple,
     tables: tl.tensor,
     spans: tl.tensor,
     segment_of: tl.tensor,
@@ -117,8 +117,7 @@ def _attend_rows(
         cell, feature = row * SPEC.heads + head, tl.arange(0, DIM)[None, :]
         q = tl.load(queries + cell[:, None] * DIM + feature, valid[:, None], 0.0)
         table, limits = tables + owner * table_stride, tl.zeros_like(member) + end
-        keys, values = keys + kv_head * DIM, values + kv_head * DIM
-        x, log_mass = _read(q, keys, values, table, begin, end, limits, SPEC, TOKENS)
+        x, log_mass = _read(q, keys, values, kv_head, table, begin, end, limits, SPEC, TOKENS)
         if log_masses is None:
             x = _gated(to_half(x), gates, cell[:, None] * DIM + feature, valid[:, None])
         else:
@@ -154,8 +153,8 @@ def _join(
 @triton.jit(do_not_specialize=["table_stride"])
 def _attend_tiles(
     queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
+    keys: tl.tuple,
+    values: tl.tuple,
     page_table: tl.tensor,
     tiles: tl.tensor,
     spans: tl.tensor,
@@ -177,9 +176,9 @@ def _attend_tiles(
     row, valid = (first_row + offset)[:, None], (offset < rows)[:, None]
     cells = (row * SPEC.heads + head) * DIM + feature
     q = tl.load(queries + cells, valid, 0.0)
-    group = tl.program_id(0) * HEADS // (SPEC.heads // SPEC.kv_heads) * DIM
+    kv_head = tl.program_id(0) * HEADS // (SPEC.heads // SPEC.kv_heads)
     table, limits = page_table + span[0] * table_stride, position + offset + 1
-    x, _ = _read(q, keys + group, values + group, table, 0, position + rows, limits, SPEC, TOKENS)
+    x, _ = _read(q, keys, values, kv_head, table, 0, position + rows, limits, SPEC, TOKENS)
     tl.store(out + cells, _gated(to_half(x), gates, cells, valid), valid)
 
 
@@ -193,7 +192,7 @@ def attend(
         index_queries = prepare_index(launch, projected, w, state, batch)
         tables = choose_blocks(launch, index_queries, state["block_keys"], spec.indexer, batch)
     queries, gates = prepare(launch, projected, w, state, batch)
-    inputs = queries, state["keys"], state["values"], tables
+    inputs = queries, *kv_stores(state), tables
     by_row = *inputs, batch.span_table, batch.segment_of, batch.positions, gates
     sizes = tables.stride(0), spec
 

@@ -19,6 +19,8 @@ from stages.kernels.gpu.placing import widen
 from stages.kernels.gpu.planes import CODECS, Codec, grid_table, plane_blocks
 from stages.kernels.operands import Matrix, Operand
 
+_WIDENED_WEIGHTS = 1 << 26  # more, such as a head's, are taken a run of rows at a time
+
 
 class Tiling:
     """How threads share a matrix: `lanes` of them take a row, `steps` units each."""
@@ -212,9 +214,19 @@ def widened(launch: Launcher, matrices: Sequence[Matrix]) -> Tensor:
 
 def project_many(launch: Launcher, x: Operand, matrices: Sequence[Matrix]) -> Tensor:
     """Multiply on the tensor cores. Widening costs about as much as 300 rows do."""
-    wide = widened(launch, matrices)
-    if wide.is_cuda:
-        out = torch.mm(x.values, wide.T, out_dtype=torch.float32)
-    else:  # Triton's interpreter
-        out = x.values.float() @ wide.float().T
-    return out[:, : sum(matrix.shape[0] for matrix in matrices)]
+    height, width = sum(matrix.shape[0] for matrix in matrices), matrices[0].shape[1]
+    if height * width <= _WIDENED_WEIGHTS:
+        return _product(x.values, widened(launch, matrices))[:, :height]
+    parts = []
+    for matrix in matrices:
+        rows = torch.arange(matrix.shape[0], dtype=torch.int32, device=x.values.device)
+        for run in rows.split(_WIDENED_WEIGHTS // width // 16 * 16):
+            wide = widen(launch, matrix, x.values.new_empty((len(run), width)), run)
+            parts.append(_product(x.values, wide))
+    return torch.cat(parts, dim=1)
+
+
+def _product(x: Tensor, wide: Tensor) -> Tensor:
+    if not wide.is_cuda:  # Triton's interpreter
+        return x.float() @ wide.float().T
+    return torch.mm(x, wide.T, out_dtype=torch.float32)

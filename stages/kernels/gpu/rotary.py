@@ -12,6 +12,7 @@ from torch import Tensor
 from stages.batch import Batch
 from stages.kernels.gpu.history import load_span, remember, ring_shape, row_at
 from stages.kernels.gpu.intrinsics import await_inputs, to_half
+from stages.kernels.gpu.kv import kv_stores, store_heads
 from stages.kernels.gpu.launch import Launcher
 from stages.kernels.gpu.residual import rms_scale
 from stages.kernels.operands import AttentionWeights
@@ -42,13 +43,12 @@ def _turn(
     turned = x * cos + partner * tl.where(own < TURNS, -sin, sin)
     if norm is not None:
         turned *= rms_scale(x, x.shape[1], EPS)
-    return to_half(turned)
+    return turned
 
 
 @triton.jit
-def _turn_heads(
+def _turned_heads(
     source: tl.tensor,
-    target: tl.tensor,
     norm: tl.tensor,
     rotary: tl.tensor,
     HEADS: tl.constexpr,
@@ -56,12 +56,18 @@ def _turn_heads(
     STRIDE: tl.constexpr,
     TURNS: tl.constexpr,
     EPS: tl.constexpr,
-) -> None:
+) -> tl.tensor:
     head = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
     own, other = _features(DIM, TURNS)
     x = tl.load(source + head * STRIDE + own, head < HEADS, 0.0)
     partner = tl.load(source + head * STRIDE + other, head < HEADS, 0.0)
-    tl.store(target + head * DIM + own, _turn(x, partner, norm, rotary, TURNS, EPS), head < HEADS)
+    return _turn(x, partner, norm, rotary, TURNS, EPS)
+
+
+@triton.jit
+def _store_queries(target: tl.tensor, x: tl.tensor, HEADS: tl.constexpr) -> None:
+    head = tl.arange(0, x.shape[0])[:, None]
+    store_heads((target,), head, x, head < HEADS)
 
 
 @triton.jit
@@ -73,8 +79,8 @@ def _prepare(
     cells: tl.tensor,
     queries: tl.tensor,
     gates: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
+    keys: tl.tuple,
+    values: tl.tuple,
     SPEC: tl.constexpr,
     STRIDE: tl.constexpr,
     TURNS: tl.constexpr,
@@ -85,10 +91,10 @@ def _prepare(
     """A row's first program takes its keys and values, and each other one HEADS queries."""
     DIM: tl.constexpr = SPEC.head_dim
     Q_STRIDE: tl.constexpr = 2 * DIM if SPEC.gated else DIM
-    KV_WIDTH: tl.constexpr = SPEC.kv_heads * DIM
+    KV_HEADS: tl.constexpr = SPEC.kv_heads
     row = tl.program_id(0).to(tl.int64)
     source, angles = projected + row * STRIDE, rotary + row * 2 * TURNS
-    cell = tl.load(cells + row).to(tl.int64) * KV_WIDTH
+    cell = tl.load(cells + row).to(tl.int64)
     await_inputs(PDL)
     first = (tl.program_id(1) - 1) * HEADS
     if first >= 0:
@@ -97,13 +103,15 @@ def _prepare(
             index = tl.arange(0, HEADS * DIM)
             gate = tl.load(source + DIM + index // DIM * Q_STRIDE + index % DIM)
             tl.store(gates + target + index, tl.sigmoid(gate).to(tl.float16))
-        _turn_heads(source, queries + target, q_norm, angles, HEADS, DIM, Q_STRIDE, TURNS, EPS)
+        q = _turned_heads(source, q_norm, angles, HEADS, DIM, Q_STRIDE, TURNS, EPS)
+        _store_queries(queries + target, q, HEADS)
     else:
         source += SPEC.heads * Q_STRIDE
-        column = tl.arange(0, triton.next_power_of_2(KV_WIDTH))
-        v = tl.load(source + KV_WIDTH + column, column < KV_WIDTH)
-        _turn_heads(source, keys + cell, k_norm, angles, SPEC.kv_heads, DIM, DIM, TURNS, EPS)
-        tl.store(values + cell + column, to_half(v), column < KV_WIDTH)
+        head = tl.arange(0, triton.next_power_of_2(KV_HEADS))[:, None]
+        v = tl.load(source + (KV_HEADS + head) * DIM + tl.arange(0, DIM), head < KV_HEADS, 0.0)
+        k = _turned_heads(source, k_norm, angles, KV_HEADS, DIM, DIM, TURNS, EPS)
+        store_heads(keys, cell * KV_HEADS + head, k, head < KV_HEADS)
+        store_heads(values, cell * KV_HEADS + head, v, head < KV_HEADS)
 
 
 def prepare(
@@ -115,7 +123,7 @@ def prepare(
     inputs = projected, w.q_norm, w.k_norm, batch.rotary, batch.cells
     constants = spec, projected.stride(0), len(spec.frequencies), w.eps
     gates, heads = torch.empty_like(queries) if spec.gated else None, math.gcd(spec.heads, 8)
-    outputs = queries, gates, state["keys"], state["values"]
+    outputs = queries, gates, *kv_stores(state)
     launch(_prepare, (rows, 1 + spec.heads // heads), *inputs, *outputs, *constants, heads)
     return queries, gates
 
@@ -148,7 +156,8 @@ def _prepare_index(
     if tl.program_id(1) == 0:
         source, target = projected + row * STRIDE, queries + row * SPEC.heads * DIM
         angles = rotary + row * 2 * TURNS
-        _turn_heads(source, target, q_norm, angles, SPEC.heads, DIM, DIM, TURNS, EPS)
+        q = _turned_heads(source, q_norm, angles, SPEC.heads, DIM, DIM, TURNS, EPS)
+        _store_queries(target, q, SPEC.heads)
     elif cell % SIZE == SIZE - 1:
         own, other = _features(DIM, TURNS)
         x, partner = tl.zeros((1, DIM), tl.float32), tl.zeros((1, DIM), tl.float32)
@@ -157,7 +166,7 @@ def _prepare_index(
             key = row_at(projected + SPEC.heads * DIM, ring, span, position, STRIDE, RING)
             x, partner = x + tl.load(key + own) / SIZE, partner + tl.load(key + other) / SIZE
         pooled = _turn(x, partner, k_norm, block_rotary + row * 2 * TURNS, TURNS, EPS)
-        tl.store(block_keys + cell // SIZE * DIM + own, pooled)
+        tl.store(block_keys + cell // SIZE * DIM + own, to_half(pooled))
 
 
 def prepare_index(

@@ -56,7 +56,7 @@ def observe(state: SamplerState, batch: Batch) -> None:
     for span in batch.spans:
         if state.rules[span.slot].penalized:
             state.history[span.slot, span.start : span.end] = batch.tokens[span.window_rows]
-            _recount(state.counts[span.slot], state, span.slot, span.folded, span.settled)
+            recount(state.counts[span.slot], state, span.slot, span.folded, span.settled)
 
 
 def sample(logits: Tensor, state: SamplerState, batch: Batch, results: Tensor) -> None:
@@ -93,7 +93,7 @@ def _bounded(logits: Tensor) -> Tensor:
     return logits.nan_to_num(-LOGIT_LIMIT).clamp_(-LOGIT_LIMIT, LOGIT_LIMIT)
 
 
-def _recount(counts: Tensor, state: SamplerState, slot: int, counted: int, wanted: int) -> None:
+def recount(counts: Tensor, state: SamplerState, slot: int, counted: int, wanted: int) -> None:
     """Turn the counts of a slot's first `counted` positions into those of its first `wanted`."""
     first, end = sorted((counted, wanted))
     tokens = state.history[slot, first:end]
@@ -110,7 +110,7 @@ def _adjust(logits: Tensor, state: SamplerState, span: Span, position: int) -> T
     if not rules.penalized:
         return logits
     counts = state.counts[span.slot].clone()
-    _recount(counts, state, span.slot, span.settled, position + 1)
+    recount(counts, state, span.slot, span.settled, position + 1)
     (seen,) = torch.where(counts[0] + counts[1])
     values, in_reply = logits[seen], counts[1, seen]
     penalty = rules.repetition_penalty

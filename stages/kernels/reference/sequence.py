@@ -81,6 +81,21 @@ def _rotate(x: Tensor, rotary: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
 
 
+def _store(state: LayerState, name: str, cells: Tensor, heads: Tensor) -> None:
+    """In 8 bits, each head of each token has a scale of its own."""
+    if state[name].dtype == torch.int8:
+        state[f"{name}_scales"][cells] = scales = heads.abs().amax(-1) / 127
+        heads = (heads / scales.clamp_min(1e-30)[..., None] + 0.5).floor()
+    state[name][cells] = heads.to(state[name].dtype)
+
+
+def _load(state: LayerState, name: str, cells: Tensor) -> Tensor:
+    heads = state[name][cells].float()
+    if state[name].dtype == torch.int8:
+        heads *= state[f"{name}_scales"][cells, :, None]
+    return heads
+
+
 def _store_block_keys(
     keys: Tensor, w: AttentionWeights, state: LayerState, batch: Batch, span: Span
 ) -> None:
@@ -117,12 +132,12 @@ def attend(
     k, v = (x.unflatten(1, (spec.kv_heads, -1)) for x in (k, v))
     q = _rotate(rms_norm(q, w.q_norm, w.eps), batch.rotary[rows])
     k = _rotate(rms_norm(k, w.k_norm, w.eps), batch.rotary[rows])
-    state["keys"][batch.cells[rows]] = k.to(state["keys"].dtype)
-    state["values"][batch.cells[rows]] = v.to(state["values"].dtype)
+    _store(state, "keys", batch.cells[rows], k)
+    _store(state, "values", batch.cells[rows], v)
 
     seen = torch.arange(span.end, device=projected.device)
     cells = batch.page_table[span.slot][seen // PAGE_TOKENS] * PAGE_TOKENS + seen % PAGE_TOKENS
-    keys, values = (state[name][cells].float().transpose(0, 1)[None] for name in ("keys", "values"))
+    keys, values = (_load(state, name, cells).transpose(0, 1)[None] for name in ("keys", "values"))
     if spec.indexer:
         size = spec.indexer.block_tokens
         _store_block_keys(index[1], w, state, batch, span)

@@ -63,18 +63,16 @@ def test_wrong_guesses_and_other_slots_leave_no_trace(random_checkpoint, kernels
     starts = [20, 3]
     pipeline.run(*(pipeline.segment(texts[s][: starts[s]], slot=s) for s in range(2)))
     for _ in range(14):
-        rights, wrongs = rng.integers(1, 5, size=2), rng.integers(0, 4, size=2)
+        rights, wrongs = rng.integers(1, 5, size=2).tolist(), rng.integers(0, 4, size=2).tolist()
         segments = []
         for slot, start in enumerate(starts):
-            rows = (
-                texts[slot][start:][: rights[slot]]
-                + rng.integers(VOCAB, size=wrongs[slot]).tolist()
-            )
-            options = {"slot": slot, "outputs": len(rows), "guesses": len(rows) - 1}
+            rows = texts[slot][start:][: rights[slot]]
+            rows += rng.integers(VOCAB, size=wrongs[slot]).tolist()
+            options = {"slot": slot, "outputs": 1 + wrongs[slot], "guesses": len(rows) - 1}
             segments.append(pipeline.segment(rows, start, **options))
         for slot, samples in enumerate(pipeline.run(*segments)):
-            assert_agree(samples[: rights[slot]], expected[slot][starts[slot] :][: rights[slot]])
-            starts[slot] += int(rights[slot])
+            starts[slot] += rights[slot]
+            assert_agree(samples[:1], expected[slot][starts[slot] - 1 : starts[slot]])
 
 
 def test_positions_on_three_axes(random_checkpoint, kernels):
