@@ -67,7 +67,7 @@ class BatchBuffer:
         return self._layouts.setdefault(shape, layout)
 
     def place_rows(self, arrays: Arrays, slots: NDArray[Any], positions: NDArray[Any]) -> None:
-        """Fill in where the first rows lie: in their slots, in the pages, and on the rotary axes."""
+        """Fill in where the first rows lie: in their slots, the pages and the rotary axes."""
         rows = slice(len(positions))
         pages, offsets = np.divmod(positions, PAGE_TOKENS)
         arrays["positions"][rows] = positions

@@ -68,7 +68,7 @@ class Drafter:
         self._streams = torch.zeros((most, spec.residual_width), device=device)
 
     def follow(self, hidden: Tensor, batch: Batch) -> None:
-        """Run the block over a sampled window's rows, which fills its KV, and find where to go on."""
+        """Run the block over a sampled window, which fills its KV, and find where to go on."""
         tokens, outputs, segments = batch.next_tokens, batch.shape.outputs, batch.shape.segments
         if not outputs:
             self._block(hidden, tokens, self._state, batch)

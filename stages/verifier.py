@@ -6,7 +6,7 @@ from stages.messages import Sample, Segment
 
 
 class Verifier:
-    """A sample does not depend on the drafts, so a draft is right exactly when it is that sample."""
+    """Drafts do not change a sample, so a draft is right exactly when it is that sample."""
 
     def __init__(self) -> None:
         self._next: dict[int, tuple[int, int]] = {}  # by slot: a position and the token there

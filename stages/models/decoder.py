@@ -64,7 +64,7 @@ class Head:
         return self._kernels.project(self._entry(residual)[0], [self._output])
 
     def hidden(self, residual: Residual) -> Tensor:
-        """Return what an MTP block reads: the streams before the last mix, or after a plain norm."""
+        """Return what an MTP block reads: the streams before the last mix, or after the norm."""
         if self._has_streams:
             return self._kernels.add(residual)
         return self._entry(residual)[0].values.float()

@@ -8,15 +8,16 @@ from stages.messages import Segment, Window
 
 
 def window(*sizes):
-    segments = [Segment(slot=0, start=0, tokens=[0] * n, settled=n, pages=[0]) for n in sizes]
-    return Window(0, segments)
+    """Each size is a segment's rows and its outputs."""
+    shared = {"slot": 0, "start": 0, "settled": 1, "pages": [0]}
+    return Window(0, [Segment(tokens=[0] * rows, outputs=n, **shared) for rows, n in sizes])
 
 
-def test_only_windows_of_single_rows_count_as_decoding():
+def test_only_windows_whose_rows_are_all_outputs_count_as_decoding():
     counters = Counters()
-    for sizes, seconds in (((5,), 1), ((1,), 2), ((1, 1), 4), ((1, 2), 8)):
-        counters.count(window(*sizes), seconds)
-    assert counters == Counters(4, 11, 15, 2, 6)
+    for power, sizes in enumerate([[(5, 1)], [(1, 1)], [(1, 1), (4, 4)], [(1, 1), (2, 1)], []]):
+        counters.count(window(*sizes), 2**power)
+    assert counters == Counters(5, 14, 31, 2, 6, 6)
 
 
 @pytest.mark.parametrize(

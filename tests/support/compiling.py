@@ -1,6 +1,6 @@
 """Compiles the GPU kernels for a card that need not be there.
 
-    python -m tests.support.compiling CAPABILITY [MODEL]
+    python -m tests.support.compiling CAPABILITY [MODEL [KV]]
 
 prints a JSON line for each kernel that the model runs, or else for each format's decoder.
 Triton's interpreter must be off.
@@ -9,6 +9,7 @@ Triton's interpreter must be off.
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import triton
@@ -54,10 +55,13 @@ def compiling_kernels(capability):
     return kernels, compiled
 
 
-def main(capability, model=None):
+def main(capability, model=None, kv="fp16"):
     kernels, compiled = compiling_kernels(int(capability))
     if model:
-        Pipeline(Path(model), kernels=kernels, exact=False, context=64)
+        options = {"slots": 2, "drafts": 2, "step_rows": 32, "kv_int8": kv == "int8"}
+        kernels.graphs = True  # warm up as on a GPU
+        with mock.patch("stages.runner.Graphs", return_value=None):
+            Pipeline(Path(model), kernels=kernels, exact=False, context=64, **options)
     else:
         for name in FORMATS:
             table = kernels.place(random_packed(name, (16, 256)))
