@@ -53,7 +53,8 @@ PASSAGE = (
 COPY = 2 * PASSAGE + "The ferry to Skarrow leaves"
 PROSE = "In the spring of that year the town council met to discuss the new bridge, and"
 REAL_TOKENS = 128  # the rest of the passage is longer
-CHUNK_TOKENS, CHUNKS, STREAMS = 24, 16, 16
+CHUNK_TOKENS, STREAMS = 24, 16
+LOG_LINES = 30  # shown after a fault
 MOST_WORKERS = 4  # more would leave overlapping stages waiting for the same memory
 
 
@@ -62,11 +63,11 @@ def real_trials() -> dict[str, Trial]:
     return {name: methodcaller("decode", text, REAL_TOKENS) for name, text in prompts.items()}
 
 
-def synthetic_trials() -> dict[str, Trial]:
+def synthetic_trials(options: argparse.Namespace) -> dict[str, Trial]:
     cases = (
-        Case("repeat", REPEAT_PROMPT_TOKENS, 80),
-        Case("prompt", CHUNK_TOKENS * CHUNKS),
-        Case("streams", SHORTEST_PROMPT, 8, STREAMS),
+        Case("repeat", REPEAT_PROMPT_TOKENS, options.repeat_decode),
+        Case("prompt", CHUNK_TOKENS * options.chunks),
+        Case("streams", SHORTEST_PROMPT, options.stream_decode, STREAMS),
     )
     return {str(case): methodcaller("time", case) for case in cases}
 
@@ -107,15 +108,29 @@ def compare(trial: Trial, pair: Sequence[Runs], repeats: int) -> dict[str, str]:
     middle = medians(runs[1])
     return {
         "turns\ntok/s": f"{median(turns):,.1f}",
-        "turns\nrange": spread(turns),
+        "turns\nrange": spread(turns, 1),
         "overlap\ntok/s": f"{median(overlap):,.1f}",
-        "overlap\nrange": spread(overlap),
+        "overlap\nrange": spread(overlap, 1),
         "ratio": f"{median(ratios):.2f}",
         "ratio\nrange": spread(ratios, 2),
         "window\nrows": f"{middle.window_rows:.1f}" if middle.window_rows else "",
         "drafts\naccepted": out_of(middle.accepted_drafts, middle.drafts),
         "guesses\nheld": out_of(middle.held_guesses, middle.guesses),
     }
+
+
+def print_comparisons(
+    trials: dict[str, Trial], servers: Sequence[Runs], repeats: int, console: Console
+) -> None:
+    rows = []
+    try:
+        for pair in zip(servers[::2], servers[1::2], strict=True):
+            stages = str(len(pair[0].client.stages()))
+            for name, trial in trials.items():
+                rows.append({"case": name, "stages": stages, **compare(trial, pair, repeats)})
+    finally:  # what was timed before a fault or Ctrl-C is still worth having
+        if rows:
+            print_columns(console, rows)
 
 
 def notices(server: Runs) -> list[str]:
@@ -149,7 +164,7 @@ def servers_for(commands: Sequence[Sequence[str]], temperature: float) -> Iterat
         with launched(commands, Console(file=log)) as urls:
             yield [Runs(Client(url, None), {"temperature": temperature}) for url in urls]
     except StrataError:
-        print(*log.getvalue().splitlines()[-40:], sep="\n", file=sys.stderr)
+        print(*log.getvalue().splitlines()[-LOG_LINES:], sep="\n", file=sys.stderr)
         raise
 
 
@@ -159,7 +174,7 @@ def run(options: argparse.Namespace, settings: list[str], console: Console) -> N
     workers = options.pool_workers or max(1, min(MOST_WORKERS, cores // max(options.stages)))
     common = ["--port", "0", "--max-context", "1024", "--prompt-cache", "0"]
     common += ["--pool-workers", str(workers), *([] if real else ["--prefill", str(CHUNK_TOKENS)])]
-    trials = real_trials() if real else synthetic_trials()
+    trials = real_trials() if real else synthetic_trials(options)
     launch = time.perf_counter()
     with model_for(options, cores) as checkpoint:
         commands = [
@@ -171,16 +186,11 @@ def run(options: argparse.Namespace, settings: list[str], console: Console) -> N
             start = time.perf_counter()
             for server in servers:
                 server.ask(Case("decode", CHUNK_TOKENS + SHORTEST_PROMPT, 4))
-            rows = [
-                {"case": name, "stages": str(stages), **compare(trial, pair, options.repeats)}
-                for stages, *pair in zip(options.stages, servers[::2], servers[1::2], strict=True)
-                for name, trial in trials.items()
-            ]
             model, chip = servers[0].model.id, servers[0].client.stages()[0].device_model
             print_line(console, f"{model} on {chip}, --pool-workers {workers}", "bold")
-            print_columns(console, rows)
             for notice in dict.fromkeys(line for server in servers for line in notices(server)):
                 print_line(console, f"notice: {notice}", "yellow")
+            print_comparisons(trials, servers, options.repeats, console)
     times = f"{start - launch:.0f} s to start, {time.perf_counter() - start:.0f} s to time"
     print_line(console, "Turns: --pipeline-windows 0, one group. Overlap: 2, a group a stage.")
     print_line(console, f"Medians of {options.repeats}; the counts are of overlap. {times}.")
@@ -209,6 +219,12 @@ def main() -> None:
     synthetic = modes.add_parser("synthetic", allow_abbrev=False, help="guesses, prompts, groups")
     synthetic.add_argument("--tiny", action="store_true", help="shrink the model")
     synthetic.add_argument("--mtp-block", action="store_true", help="give it an MTP block")
+    for flag, default, meaning in (
+        ("--repeat-decode", 80, "tokens of the reply in which every guess holds"),
+        ("--chunks", 16, f"of {CHUNK_TOKENS} tokens, in the long prompt"),
+        ("--stream-decode", 8, "tokens of each stream"),
+    ):
+        synthetic.add_argument(flag, type=positive, default=default, help=meaning)
     for mode, stages, repeats in ((real, [2], 5), (synthetic, [2, 4], 3)):
         mode.add_argument("--stages", type=stage_counts, default=stages, metavar="LIST")
         mode.add_argument("--repeats", type=positive, default=repeats)

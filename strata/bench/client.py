@@ -33,10 +33,11 @@ class Model(Struct):
 
 class Stage(Struct):
     device: str
-    rows: int
+    decode_rows: int
     decode_windows: int
     decode_seconds: float
     device_model: str
+    skipped_windows: int = 0  # decode windows that held nothing but failed guesses
     cpus: list[int] = []  # its own; empty if it shares them
 
 
@@ -45,7 +46,6 @@ class Timings(Struct, frozen=True):
 
     prompt_per_second: float = 0.0
     predicted_per_second: float = 0.0
-    prompt_n: int = 0
     cache_n: int = 0
     draft_n: int = 0
     draft_n_accepted: int = 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import pairwise
+from operator import truediv
 from statistics import median
 
 from strata.bench.client import BenchError, Reply, Stage
@@ -68,23 +69,24 @@ def longest_gap_ms(stream: Reply, other: Reply) -> float:
     )
 
 
-def per_window(
-    seconds: float, before: Sequence[Stage], after: Sequence[Stage], prompt_rows: int = 0
-) -> dict[str, float]:
+def per_window(seconds: float, before: Sequence[Stage], after: Sequence[Stage]) -> dict[str, float]:
     """The figures of a decode window, if the stages ran any in the `seconds` between two counts."""
-    growths = [
-        (new.decode_seconds - old.decode_seconds, new.decode_windows - old.decode_windows)
-        for old, new in zip(before, after, strict=True)
+    pairs = list(zip(before, after, strict=True))
+    busy = [new.decode_seconds - old.decode_seconds for old, new in pairs]
+    ran = [
+        new.decode_windows - old.decode_windows - (new.skipped_windows - old.skipped_windows)
+        for old, new in pairs
     ]
-    if not all(windows > 0 for _, windows in growths):
+    if min(ran) <= 0:
         return {}
-    windows = growths[-1][1]
-    window_ms = 1000 * seconds / windows
-    stages_ms = 1000 * sum(busy / count for busy, count in growths)
+    window_ms = 1000 * seconds / ran[-1]
+    stages_ms = 1000 * sum(map(truediv, busy, ran))
+    old, new = pairs[-1]
     return {
         "window_ms": window_ms,
         "stages_ms": stages_ms,
-        "window_rows": (after[-1].rows - before[-1].rows - prompt_rows) / windows,
+        "window_rows": (new.decode_rows - old.decode_rows)
+        / (new.decode_windows - old.decode_windows),
         **({"outside_ms": window_ms - stages_ms} if window_ms >= stages_ms else {}),
     }
 

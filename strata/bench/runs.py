@@ -62,8 +62,7 @@ class Runs:
         before = self.client.stages()
         reply = self.client.complete(prompt, 1 + tokens, {**self._sampling, **options})
         seconds = reply.arrivals[-1] - reply.arrivals[0]
-        windows = figures.per_window(seconds, before, self.client.stages(), reply.timings.prompt_n)
-        return figures.of_decode(reply, windows)
+        return figures.of_decode(reply, figures.per_window(seconds, before, self.client.stages()))
 
     def _repeat(self, case: Case) -> Figures:
         *head, token = self._random_tokens(case.prompt_tokens // 4 + 1)

@@ -18,8 +18,8 @@ def test_a_decode_is_timed_by_the_window():
     timings = Timings(draft_n=6, draft_n_accepted=2, guess_n=1)
     drafted = Reply(10.0, [10.5, 10.51, 10.51, 10.51, 10.52], timings)
     before = [Stage("cpu", 50, 10, 1.0, "a"), Stage("cpu", 50, 10, 2.0, "b")]
-    after = [Stage("cpu", 158, 12, 1.008, "a"), Stage("cpu", 158, 12, 2.010, "b")]
-    decode = figures.of_decode(drafted, figures.per_window(0.02, before, after, prompt_rows=100))
+    after = [Stage("cpu", 62, 13, 1.012, "a"), Stage("cpu", 62, 13, 2.010, "b", skipped_windows=1)]
+    decode = figures.of_decode(drafted, figures.per_window(0.02, before, after))
     assert (decode.tokens_per_second, decode.first_token_ms) == approx((200, 500))
     assert (decode.window_ms, decode.stages_ms, decode.outside_ms) == approx((10, 9, 1))
     assert (decode.window_rows, decode.accepted_drafts, decode.drafts) == (4, 2, 6)

@@ -1,9 +1,12 @@
+import asyncio
 import json
 from collections import Counter
+from contextlib import aclosing
 from dataclasses import dataclass, field
 
 import psutil
 import pytest
+from msgspec import structs
 
 from strata.server.app import make_app
 from strata.server.core import Core
@@ -17,19 +20,34 @@ from tests.support.scripted import DIE, ScriptedEngine
 
 @dataclass
 class CountingEngine(ScriptedEngine):
-    script: list = field(default_factory=lambda: [1] * 200)
+    script: list = field(default_factory=lambda: [1] * 512)
+    pause_seconds: float = 0.0
+    lead: int = 0  # the tokens that a running job gets before the next one starts
+
+    def __post_init__(self):
+        self._door = asyncio.Lock()
+
+    async def generate(self, job):
+        async with aclosing(super().generate(job)) as outputs:
+            async with self._door:
+                for _ in range(min(self.lead, job.max_tokens)):
+                    await asyncio.sleep(self.pause_seconds)
+                    yield await anext(outputs)
+            async for output in outputs:
+                await asyncio.sleep(self.pause_seconds)
+                yield structs.replace(output, drafted_tokens=6, accepted_tokens=5)
 
     async def stages(self):
         windows = sum(job.max_tokens - 1 for job in self.jobs)
         counters = {"decode_windows": windows, "decode_seconds": windows / 1000}
-        counters["rows"] = windows + sum(len(job.prompt) for job in self.jobs)
+        counters["decode_rows"] = 4 * windows
         return {"stages": [{"device": "cpu", "device_model": "[red]Chip", **counters}] * 2}
 
 
 @pytest.fixture
 def server(tmp_path):
     """The real front end over a scripted engine: its engine, and the flags that reach it."""
-    engine = CountingEngine(resolve(["--api-key", "hunter2"], {}))
+    engine = CountingEngine(resolve(["--api-key", "hunter2", "--batch", "4"], {}))
     model = ServedModel("m", text_model_from_gguf(tmp_path / "m.gguf", {}), 1000, 512, {})
     with (
         bind("127.0.0.1", 0) as listener,
@@ -49,10 +67,11 @@ def test_the_default_workload(server):
     assert len({tuple(job.prompt) for job in engine.jobs[-6:]}) == 6
     for job in engine.jobs:
         assert (job.sampling.temperature, job.sampling.top_k, job.sampling.top_p) == (1, 20, 0.95)
+    assert not any(job.cache_prompt for job in engine.jobs)
     decode, prompt = result["cases"]
     assert len(decode["runs"]) == 5
     assert decode["median"]["stages_ms"] == pytest.approx(2)
-    assert decode["median"]["window_rows"] == 1
+    assert decode["median"]["window_rows"] == 4
     assert decode["median"]["server_tokens_per_second"] == pytest.approx(100)
     speeds = sorted(run["tokens_per_second"] for run in prompt["runs"])
     assert prompt["median"]["tokens_per_second"] == speeds[2]
@@ -66,6 +85,58 @@ def test_chosen_cases_in_a_table(server):
     assert code == 0 and "m on [red]Chip (cpu), [red]Chip (cpu)" in out
     assert all(case in out for case in ("at depth 411", "prompt of 8", "prompt of 16"))
     assert {job.sampling.temperature for job in engine.jobs} == {0}
+
+
+def only(options, flags):
+    return strata("bench", *flags, "--prompt-tokens", 0, "--repeats", 1, *options.split())
+
+
+def test_streams_are_lengthened_until_they_decode_together(server):
+    engine, flags = server
+    engine.pause_seconds, engine.lead = 0.002, 12
+    options = "--decode-tokens 0 --streams 5,2 --stream-prompt 20 --stream-decode 12 --json"
+    code, out, err = only(options, flags)
+    assert code == 1 and "5 streams 20+12: it needs --batch 5" in err
+    result = json.loads(out)
+    (streams,) = result["cases"]
+    assert [(len(job.prompt), job.max_tokens) for job in engine.jobs[1:5]] == [
+        *[(20, 13)] * 2,
+        *[(20, 25)] * 2,
+    ]
+    assert "2 streams 20+12 decode" in result["notices"][0]
+    assert (streams["median"]["accepted_drafts"], streams["median"]["drafts"]) == (10, 12)
+
+
+def test_streams_that_take_turns_are_a_fault(server):
+    engine, flags = server
+    engine.pause_seconds, engine.lead = 0.001, 512
+    code, _, err = only(
+        "--decode-tokens 0 --streams 4 --stream-prompt 503 --stream-decode 4", flags
+    )
+    assert code == 1 and "in replies of 8 tokens they did not decode 2 side by side" in err
+
+
+def test_a_stream_beside_a_prompt_is_hung_up_on(server):
+    engine, flags = server
+    engine.pause_seconds = 0.02
+    code, out, _ = only("--decode-tokens 0 --stall-prompt 300", flags)
+    assert code == 0 and "stream beside a prompt of 300: longest gap" in out
+    assert [(len(job.prompt), job.max_tokens) for job in engine.jobs[1:]] == [
+        (2, 510),
+        (300, 1),
+    ] * 2
+    engine.wait_until_running(0)
+
+
+def test_a_repeated_token_and_agents(server):
+    engine, flags = server
+    code, out, _ = only("--decode-tokens 0 --repeat-token --agents 2", flags)
+    assert code == 0 and "repeat 128" in out and "5/6" in out
+    assert "2 agents up to 480 tokens: 0.0% of the tokens sent before" in out
+    _, _, repeat, *turns = engine.jobs
+    assert repeat.prompt[-24:] == [repeat.prompt[-1]] * 24
+    assert repeat.sampling.logit_bias == ((repeat.prompt[-1], 100),)
+    assert all(job.cache_prompt for job in turns) and not repeat.cache_prompt
 
 
 def test_faults_of_the_server_are_named(server):
