@@ -186,7 +186,8 @@ def run(options: argparse.Namespace, settings: list[str], console: Console) -> N
             start = time.perf_counter()
             for server in servers:
                 server.ask(Case("decode", CHUNK_TOKENS + SHORTEST_PROMPT, 4))
-            model, chip = servers[0].model.id, servers[0].client.stages()[0].device_model
+            model = options.model if real else servers[0].model.id
+            chip = servers[0].client.stages()[0].device_model
             print_line(console, f"{model} on {chip}, --pool-workers {workers}", "bold")
             for notice in dict.fromkeys(line for server in servers for line in notices(server)):
                 print_line(console, f"notice: {notice}", "yellow")
