@@ -1,6 +1,6 @@
-"""Lists the GPU kernels of a decode window and of a prompt, with the time that each adds.
+"""Lists the GPU kernels of a prompt and of a decode window, with the time that each adds.
 
-    python benchmarks/profile_window.py MODEL [--prompt-tokens 4096] [--depth 0]
+    python benchmarks/profile_window.py MODEL [--rows 4 --drafts 3] [--streams 32] [--depth 16384]
 
 Kernels overlap under dependent launch, so each is charged from its predecessor's end to its own.
 """
@@ -27,10 +27,8 @@ SAMPLING = Sampling(temperature=1.0, top_k=20, top_p=0.95)
 class Feeder:
     """Runs windows of random tokens through a whole model in this process."""
 
-    def __init__(self, model: Path, context: int, window_rows: int) -> None:
+    def __init__(self, model: Path, capacity: Capacity, cache_bytes: int | None = None) -> None:
         spec = open_checkpoint(model).spec
-        pages = -(-context // PAGE_TOKENS)
-        capacity = Capacity(slots=1, pages=pages, context_tokens=context, window_rows=window_rows)
         plan = StagePlan(
             model_path=str(model),
             device="cuda:0",
@@ -39,23 +37,36 @@ class Feeder:
             capacity=capacity,
             exact=False,
             threads=8,
+            expert_cache_bytes=cache_bytes,
         )
-        self.runner, self.end = Runner(plan, lambda *_: None), 0
+        self.runner, self._capacity = Runner(plan, lambda *_: None), capacity
         self._vocab, self._rng = spec.vocab, np.random.default_rng(0)
+        self._ends = [0] * capacity.slots
 
-    def feed(self, rows: int, *, restart: bool = False) -> None:
-        start = 0 if restart else self.end
-        self.end = start + rows
-        segment = Segment(
-            slot=0,
+    def prompt(self, tokens: int, slot: int = 0) -> None:
+        self._ends[slot] = 0
+        while rows := min(self._capacity.window_rows, tokens - self._ends[slot]):
+            self.runner.run(Window(0, [self._segment(slot, rows, rows, 0)]), None)
+
+    def decode(self, streams: int = 1, rows: int = 1, drafts: int = 0) -> None:
+        """The first row of each segment is kept."""
+        segments = [self._segment(slot, rows, 1, drafts) for slot in range(streams)]
+        self.runner.run(Window(0, segments), None)
+
+    def _segment(self, slot: int, rows: int, kept: int, drafts: int) -> Segment:
+        start, slots = self._ends[slot], self._capacity.slots
+        self._ends[slot] += kept
+        pages = range(start // PAGE_TOKENS, -(-(start + rows + drafts) // PAGE_TOKENS))
+        return Segment(
+            slot=slot,
             start=start,
             tokens=self._rng.integers(self._vocab, size=rows).tolist(),
-            settled=self.end,
-            pages=list(range(start // PAGE_TOKENS, -(-self.end // PAGE_TOKENS))),
-            outputs=1,
+            settled=start + kept,
+            pages=[page * slots + slot for page in pages],
+            outputs=rows - kept + 1,
+            drafts=drafts,
             admission=None if start else Admission(SAMPLING, rows),
         )
-        self.runner.run(Window(0, [segment]), None)
 
 
 def report(title: str, window: Callable[[], None], repeats: int) -> None:
@@ -68,33 +79,56 @@ def report(title: str, window: Callable[[], None], repeats: int) -> None:
         window()
     events = [event for event in profile.events() if event.device_type.name == "CUDA"]
     events.sort(key=lambda event: event.time_range.end)
+    # Before the first kernel the GPU only waits for the host, which the profiler slows.
+    events = events[next(i for i, event in enumerate(events) if event.name.startswith("_")) :]
     charges: dict[str, list[float]] = defaultdict(list)
     previous, previous_name = events[0].time_range.start, ""
     for event in events:
         # One kernel multiplies every matrix; what ran before it tells which.
-        generic = event.name.startswith(("_project", "nvjet"))
-        name = f"{event.name[:30]} after {previous_name[:24]}" if generic else event.name[:60]
+        generic = event.name.startswith("_project")
+        name = f"{event.name} after {previous_name[:24]}" if generic else event.name[:60]
         charges[name].append(event.time_range.end - previous)
         previous, previous_name = event.time_range.end, event.name
     total = sum(map(sum, charges.values())) / 1e3
     print(f"{title}: {statistics.median(seconds) * 1e3:.2f} ms, {total:.2f} ms on the GPU")
-    for name, times in sorted(charges.items(), key=lambda item: -sum(item[1]))[:24]:
+    for name, times in sorted(charges.items(), key=lambda item: -sum(item[1]))[:16]:
         print(f"  {sum(times):9.0f} µs {len(times):4} x {statistics.median(times):8.1f}  {name}")
+
+
+def capacity_for(streams: int, context: int, prefill: int, rows: int, drafts: int) -> Capacity:
+    return Capacity(
+        slots=streams,
+        pages=streams * -(-context // PAGE_TOKENS),
+        context_tokens=context,
+        window_rows=prefill,
+        step_rows=max(streams * rows, 16),
+        unsettled_rows=rows - 1,
+        drafts=drafts,
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
-    parser.add_argument("--prompt-tokens", type=int, default=4096)
-    parser.add_argument("--depth", type=int, default=0)
+    for name, default in [
+        ("prompt", 4096),
+        ("depth", 1),
+        ("streams", 1),
+        ("rows", 1),
+        ("drafts", 0),
+    ]:
+        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument(
+        "--cache-mib", type=int, help="keep the experts in RAM, behind such a cache"
+    )
     args = parser.parse_args()
-    rows = args.prompt_tokens
-    feeder = Feeder(args.model, args.depth + rows + 128, rows)
-    report(f"prompt of {rows}", lambda: feeder.feed(rows, restart=True), 3)
-    feeder.feed(1, restart=True)
-    while feeder.end < args.depth:
-        feeder.feed(min(rows, args.depth - feeder.end))
-    report(f"decode at {args.depth}", lambda: feeder.feed(1), 64)
+    context = max(args.prompt, args.depth) + 128
+    capacity = capacity_for(args.streams, context, args.prompt, args.rows, args.drafts)
+    feeder = Feeder(args.model, capacity, args.cache_mib and args.cache_mib << 20)
+    report("prompt", lambda: feeder.prompt(args.prompt), 3)
+    for slot in range(args.streams):
+        feeder.prompt(args.depth, slot)
+    report("decode", lambda: feeder.decode(args.streams, args.rows, args.drafts), 64)
 
 
 if __name__ == "__main__":

@@ -171,3 +171,5 @@ class StagePlan(Struct, frozen=True, kw_only=True):
     threads: int
     ngram_cache_rows: int = 0
     mtp_path: str | None = None  # where `capacity.drafts` needs an MTP block that the model lacks
+    expert_cache_bytes: int | None = None  # None: all routed experts are on the device
+    adapt_every: int = 1  # windows; 0 freezes the cache

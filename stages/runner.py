@@ -101,7 +101,7 @@ class Runner:
 
     def describe(self) -> dict[str, Any]:
         states = [sum(store.nbytes for store in state.values()) for state in self._stores.layers]
-        draft_state = states.pop() if self._drafter else 0
+        draft_state, cache = states.pop() if self._drafter else 0, self._model.expert_cache
         return {
             "kernels": self._kernels.name,
             "notice": self._notice,
@@ -110,7 +110,9 @@ class Runner:
                 "state": sum(states),
                 "draft_state": draft_state,
                 "checkpoints": self._stores.checkpoint_bytes,
+                "expert_cache": cache.memory.nbytes if cache else 0,
             },
+            "expert_cache": cache.describe() if cache else None,
             "graph_windows": self._graph_windows,
             "skipped_windows": self._skipped_windows,
             "ngram_table": self._model.ngrams.counters() if self._model.ngrams else None,
@@ -190,3 +192,5 @@ class Runner:
             self._graphs = Graphs(self._kernels.device)
             run_windows([each for each in windows if each.segments[0].end <= STEP_ROWS])
             self._graph_windows = 0
+        if self._model.expert_cache:
+            self._model.expert_cache.reset()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -62,6 +63,41 @@ class MlpWeights:
     down: Matrix
 
 
+class Demand(NamedTuple):
+    """The experts that a window's layer uses: int32, as a list with repeats or as counts."""
+
+    chosen: Tensor | None
+    counts: Tensor | None
+    decay: float  # on every expert's score
+    gain: float  # for each use
+
+
+class Transit(NamedTuple):
+    """The cache's memory from `limit` on is borrowed. Experts that are not kept go from `start`."""
+
+    limit: int
+    start: int
+
+
+@dataclass(frozen=True)
+class CachedLayer:
+    """A layer's part of the expert cache. Tables are int32 [experts]; places count granules."""
+
+    host: Tensor  # uint8 [experts, offsets[-1]]
+    offsets: tuple[int, ...]  # of an expert's matrices, and its size
+    matrices: MlpWeights  # each one's `data` is the cache's memory, from the matrix's offset on
+    homes: Tensor  # the place of each expert's slot, or -1
+    filled: Tensor  # whether that slot holds it; one that was borrowed does not
+    scores: Tensor  # float32
+    places: Tensor  # where each expert of the latest demand lies
+    errands: Tensor  # how many experts are to be fetched, and then which
+    counters: Tensor  # int64: hits, fetches and windows
+
+
+# Takes the rows and a `Demand`'s chosen or counts, brings those experts in, and returns `places`.
+Locate = Callable[[int, Tensor | None, Tensor | None], Tensor]
+
+
 @dataclass(frozen=True)
 class MoeWeights:
     spec: MoeSpec
@@ -69,6 +105,7 @@ class MoeWeights:
     experts: MlpWeights
     shared: MlpWeights | None
     shared_gate: Matrix | None  # [1, width]
+    locate: Locate | None = None  # if `experts` are a `CachedLayer`'s matrices
 
 
 @dataclass(frozen=True)

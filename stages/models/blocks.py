@@ -9,7 +9,6 @@ from stages.kernels.operands import (
     AttentionWeights,
     DeltaWeights,
     MixWeights,
-    MlpWeights,
     MoeWeights,
     NgramWeights,
     Operand,
@@ -89,13 +88,9 @@ class GatedDelta:
         return self._kernels.project(recalled, [self._output])
 
 
-def _mlp_weights(source: Source, suffix: str = "") -> MlpWeights:
-    return MlpWeights(*(source.matrix(f"ffn_{part}{suffix}") for part in ("gate", "up", "down")))
-
-
 class Mlp:
     def __init__(self, source: Source) -> None:
-        self._kernels, self._weights = source.kernels, _mlp_weights(source)
+        self._kernels, self._weights = source.kernels, source.mlp()
 
     def __call__(self, x: Operand) -> Tensor:
         return self._kernels.mlp(x, self._weights)
@@ -106,11 +101,13 @@ class Moe:
         spec = source.spec.moe
         assert spec
         self._kernels = source.kernels
+        experts, locate = source.experts()
         self._weights = MoeWeights(
             spec,
             router=source.matrix("ffn_gate_inp"),
-            experts=_mlp_weights(source, "_exps"),
-            shared=_mlp_weights(source, "_shexp") if spec.shared_width else None,
+            experts=experts,
+            locate=locate,
+            shared=source.mlp("_shexp") if spec.shared_width else None,
             shared_gate=source.matrix("ffn_gate_inp_shexp") if spec.shared_width else None,
         )
 

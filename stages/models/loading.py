@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from stages.experts.cache import ExpertCache
 from stages.kernels.reference import Kernels
 from stages.messages import StagePlan
 from stages.models.blocks import Entry
@@ -23,7 +24,8 @@ class StageModel:
     ngrams: NgramTable | None
     head: Head | None
     mtp: MtpBlock | None
-    nbytes: int
+    expert_cache: ExpertCache | None
+    nbytes: int  # of the weights that are always on the device
 
 
 def load_stage(
@@ -47,7 +49,13 @@ def load_stage(
         loaded += nbytes
         progress(min(loaded, total), total)
 
-    source, ngrams, head, mtp = Source(checkpoint, kernels, on_placed), None, None, None
+    cache = None
+    if plan.expert_cache_bytes is not None:
+        cached = [(checkpoint, layer) for layer in layers] + (
+            [(block, spec.layers)] if block else []
+        )
+        cache = ExpertCache(cached, plan, kernels)
+    source, ngrams, head, mtp = Source(checkpoint, kernels, on_placed, cache), None, None, None
     if spec.ngram and spec.ngram.layer in layers:
         ngrams = NgramTable(checkpoint, plan.ngram_cache_rows, plan.threads)
     embedding = source.matrix("token_embd") if embeds else None
@@ -59,4 +67,5 @@ def load_stage(
         if block and embedding:
             mtp = MtpBlock(replace(source, checkpoint=block), embedding, output)
     progress(total, total)
-    return StageModel(decoder, ngrams, head, mtp, loaded)
+    in_ram = sum(owner.layer_expert_bytes(layer) for owner, layer in cached) if cache else 0
+    return StageModel(decoder, ngrams, head, mtp, cache, loaded - in_ram)

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from stages.kernels.operands import Matrix
+from stages.experts.cache import ExpertCache
+from stages.kernels.operands import Locate, Matrix, MlpWeights
 from stages.kernels.reference import Kernels
 from stages.weights.checkpoint import Checkpoint
 from stages.weights.spec import ModelSpec
@@ -21,6 +22,7 @@ class Source:
     checkpoint: Checkpoint
     kernels: Kernels
     on_placed: Callable[[int], None]  # is told the bytes of each tensor
+    expert_cache: ExpertCache | None = None
     prefix: str = ""
 
     @property
@@ -40,6 +42,14 @@ class Source:
         vector = torch.from_numpy(self.checkpoint.vector(self.prefix + name)).contiguous()
         self.on_placed(vector.nbytes)
         return vector.to(self.kernels.device)
+
+    def mlp(self, suffix: str = "") -> MlpWeights:
+        return MlpWeights(*(self.matrix(f"ffn_{part}{suffix}") for part in ("gate", "up", "down")))
+
+    def experts(self) -> tuple[MlpWeights, Locate | None]:
+        if self.expert_cache:
+            return self.expert_cache.load_next(self.on_placed)
+        return self.mlp("_exps"), None
 
     def stream_norm(self, name: str) -> Tensor:
         """Return a norm's weights as [streams, width]."""

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from stages.errors import ModelError
 from stages.weights.files import reading, to_float32
 from stages.weights.folder_model import match_folder
-from stages.weights.formats import Packed
+from stages.weights.formats import Format, Packed
 from stages.weights.gguf_file import read_gguf
 from stages.weights.gguf_model import match_gguf
 from stages.weights.inventory import Stored
@@ -49,6 +49,11 @@ class Checkpoint:
         if len(shape) == 2:  # it may be half of a matrix's columns
             return Packed(first.format, shape, np.ascontiguousarray(first.data))
         return first
+
+    def describe(self, name: str) -> tuple[Format, tuple[int, ...]]:
+        """Return a matrix's format and shape, reading nothing."""
+        entry = self._stored[name]
+        return entry.parts[0].format, entry.tensor.shape
 
     def vector(self, name: str) -> NDArray[np.float32]:
         """Return a writable copy. A norm is the plain multiplier, and `ssm_a` is -exp(A_log)."""

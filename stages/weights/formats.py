@@ -64,6 +64,11 @@ class Packed:
     data: NDArray[np.uint8]
 
 
+def padded_blocks(layout: Format, shape: tuple[int, ...]) -> int:
+    """Return the blocks of one matrix, rounded up so that a run of any field stays aligned."""
+    return -(-shape[-2] * shape[-1] // layout.block_weights // 16) * 16
+
+
 _D, _MIN = Field("d", 2), Field("dmin", 2)
 _LOW4, _HIGH1 = Field("low", 16, bits=4, span=16), Field("high", 4, bits=1, span=1)
 _K_LOW2, _K_LOW4 = Field("low", 64, bits=2, span=32), Field("low", 128, bits=4, span=32)

@@ -1,5 +1,7 @@
 """Guesses, moves of state, 8-bit KV and padding, on real stages."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ import torch
 from stages.kernels.reference import Kernels
 from stages.messages import Admission, CopyPages, CopyState, LoadState, Sampling, SaveState
 from stages.state.sizes import state_bytes
+from strata.bench.synthetic import PRESETS, write_gguf
 from tests.support.models import VOCAB
 from tests.support.pipeline import SCORING, Pipeline
 
@@ -80,7 +83,7 @@ def test_planned_state_is_what_a_stage_holds(random_checkpoint):
     held = pipeline.runners[0].describe()["bytes"]
     planned = [state_bytes(pipeline.spec, i, pipeline.capacity, exact=True) for i in range(5)]
     assert held["state"] + held["draft_state"] + held["checkpoints"] == sum(planned)
-    assert min(held.values()) > 0
+    assert held["draft_state"] > 0 and held["checkpoints"] > 0
 
 
 def decode_together(pipeline, rows):
@@ -123,3 +126,23 @@ def test_padded_graphs_answer_as_the_reference(gpu_kernels, random_checkpoint, f
             same_drafts += [a.token == b.token for a, b in zip(ours, theirs, strict=True)]
     assert np.quantile(gaps, 0.8) < 0.03 and np.mean(same_drafts) > 0.8, (gaps, same_drafts)
     assert all(runner.describe()["graph_windows"] == 3 for runner in pipelines[0].runners)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen3.8-flash-next", "qwen3.6-35b-a3b"])
+def test_a_row_is_the_same_to_the_bit_alone_and_among_drafts(gpu_kernels, tmp_path, name):
+    preset = replace(PRESETS[name], layers=4, experts=64, vocab=1024, ngram_rows_per_head=101)
+    write_gguf(tmp_path / "model.gguf", preset)
+    options = {"kernels": gpu_kernels, "exact": False, "context": 2304, "unsettled_rows": 15}
+    pipeline = Pipeline(tmp_path / "model.gguf", (2,), drafts=2, **options)
+    prompt = pipeline.segment(TEXT * 22, sampling=Sampling(temperature=1, logprobs=5))
+    (alone,) = pipeline.run(prompt)
+    for position in range(2200, 2260):
+        alone += pipeline.run(pipeline.segment([alone[-1].token], position))[0]
+    (drafted,) = pipeline.run(prompt)
+    for right, wrong in [(1, 3), (4, 0), (2, 2), (15, 0), (7, 1), (1, 15), (3, 0)]:
+        rows = [sample.token for sample in alone[len(drafted) - 1 :][: right + wrong]]
+        rows[right:] = [token ^ 1 for token in rows[right:]]
+        more = {"outputs": len(rows), "guesses": len(rows) - 1, "drafts": 2}
+        drafted += pipeline.run(pipeline.segment(rows, 2199 + len(drafted), **more))[0]
+    assert drafted == alone[:34]

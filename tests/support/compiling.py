@@ -1,6 +1,6 @@
 """Compiles the GPU kernels for a card that need not be there.
 
-    python -m tests.support.compiling CAPABILITY [MODEL [KV]]
+    python -m tests.support.compiling CAPABILITY [MODEL [tight]]
 
 prints a JSON line for each kernel that the model runs, or else for each format's decoder.
 Triton's interpreter must be off.
@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 from stages.kernels.gpu import GpuKernels
 from stages.kernels.gpu.launch import Launcher
+from stages.warm_up import warm_up_windows
 from stages.weights.formats import FORMATS
 from tests.support.blocks import random_packed
 from tests.support.pipeline import Pipeline
@@ -55,12 +56,17 @@ def compiling_kernels(capability):
     return kernels, compiled
 
 
-def main(capability, model=None, kv="fp16"):
+def full_size_warm_up(capacity, full_size):
+    return warm_up_windows(capacity, full_size=True)
+
+
+def main(capability, model=None, memory="roomy"):
     kernels, compiled = compiling_kernels(int(capability))
     if model:
-        options = {"slots": 2, "drafts": 2, "step_rows": 32, "kv_int8": kv == "int8"}
-        kernels.graphs = True  # warm up as on a GPU
-        with mock.patch("stages.runner.Graphs", return_value=None):
+        options = {"slots": 2, "drafts": 2, "step_rows": 32}
+        if memory == "tight":
+            options |= {"kv_int8": True, "cache_share": 0.5}
+        with mock.patch("stages.runner.warm_up_windows", full_size_warm_up):
             Pipeline(Path(model), kernels=kernels, exact=False, context=64, **options)
     else:
         for name in FORMATS:

@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+from stages.experts.arena import expert_offsets, least_bytes
 from stages.messages import (
     PAGE_TOKENS,
     Admission,
@@ -13,16 +14,28 @@ from stages.messages import (
 )
 from stages.runner import Runner
 from stages.weights.checkpoint import open_checkpoint
+from stages.weights.mtp import open_mtp
 
 SCORING = Sampling(logprobs=20)
 
 
 class Pipeline:
     def __init__(
-        self, path, split=(), *, kernels=None, exact=True, slots=1, context=512, mtp=None, **room
+        self,
+        path,
+        split=(),
+        *,
+        kernels=None,
+        exact=True,
+        slots=1,
+        context=512,
+        mtp=None,
+        cache_share=None,
+        **room,
     ):
-        """`room` replaces entries of the capacity."""
-        self.spec = open_checkpoint(path).spec
+        """`room` replaces entries of the capacity. `cache_share` 0 is the smallest expert cache."""
+        checkpoint = open_checkpoint(path)
+        self.spec = checkpoint.spec
         pages = slots * -(-context // PAGE_TOKENS)
         room = {"window_rows": context, "unsettled_rows": 8} | room
         self.capacity = Capacity(slots=slots, pages=pages, context_tokens=context, **room)
@@ -31,6 +44,12 @@ class Pipeline:
             "device": str(kernels.device) if kernels else "cpu",
             "mtp_path": mtp and str(mtp),
         }
+        if cache_share is not None:
+            sizes = [expert_offsets(checkpoint, layer)[-1] for layer in range(self.spec.layers)]
+            if self.capacity.drafts:
+                sizes.append(expert_offsets(open_mtp(checkpoint, mtp), self.spec.layers)[-1])
+            share = int(cache_share * sum(sizes) * self.spec.moe.experts)
+            shared["expert_cache_bytes"] = max(share, least_bytes(sizes, self.spec.moe.experts))
         self.runners = [
             Runner(StagePlan(first_layer=first, end_layer=end, **shared), lambda *_: None, kernels)
             for first, end in pairwise((0, *split, self.spec.layers))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stages.batch import Batch
-from stages.kernels.gpu import attention, ngrams, placing, sample
+from stages.kernels.gpu import attention, caching, ngrams, placing, sample
 from stages.kernels.gpu.delta_chunk import delta_chunk
 from stages.kernels.gpu.delta_step import delta_step
 from stages.kernels.gpu.experts_few import experts_few
@@ -20,7 +20,9 @@ from stages.kernels.gpu.residual import add_norm, mix
 from stages.kernels.gpu.routing import route, swiglu
 from stages.kernels.operands import (
     AttentionWeights,
+    CachedLayer,
     DeltaWeights,
+    Demand,
     Matrix,
     MixWeights,
     MlpWeights,
@@ -28,6 +30,7 @@ from stages.kernels.operands import (
     NgramWeights,
     Operand,
     Residual,
+    Transit,
 )
 from stages.kernels.reference import Kernels
 from stages.kernels.reference.sample import SamplerState
@@ -89,6 +92,14 @@ class GpuKernels(Kernels):
             return experts_few(self.launch, x, routing, shared_x, w)
         shared = self.project(shared_x, [w.shared.down]) if w.shared and shared_x else None
         return experts_many(self.launch, x, routing, shared, w)
+
+    def assign(
+        self, layer: CachedLayer, demand: Demand | None, transit: Transit | None, every: int
+    ) -> None:
+        caching.assign(self.launch, layer, demand, transit, every)
+
+    def fetch(self, layer: CachedLayer, *, in_background: bool) -> None:
+        caching.fetch(self.launch, layer, in_background)
 
     def gated_delta(
         self, projected: Tensor, w: DeltaWeights, state: LayerState, batch: Batch

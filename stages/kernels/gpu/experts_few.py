@@ -20,7 +20,7 @@ from stages.kernels.gpu.launch import Launcher
 from stages.kernels.gpu.operand import dot_unit, empty_operand, store_operand
 from stages.kernels.gpu.planes import grid_table
 from stages.kernels.gpu.project import dot_row, fetch_row, lanes_for, load_row, tiling
-from stages.kernels.gpu.routing import Routing
+from stages.kernels.gpu.routing import Routing, expert_matrix
 from stages.kernels.operands import MoeWeights, Operand
 
 _LINE_BYTES = tl.constexpr(64)
@@ -32,12 +32,13 @@ def _gate_up(
     gates: tl.tensor,
     ups: tl.tensor,
     downs: tl.tensor,
+    places: tl.tensor,
     routing: tl.tuple,
     out: tl.tuple,
     grids: tl.tensor,
     GATE: tl.constexpr,
     UP: tl.constexpr,
-    DOWN_BYTES: tl.constexpr,
+    DOWN: tl.constexpr,
     USED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -45,17 +46,15 @@ def _gate_up(
     await_inputs(PDL)
     first, pair = tl.program_id(0) * 16, tl.program_id(1)
     experts, shares = routing
-    expert, share = tl.load(experts + pair).to(tl.int64), tl.load(shares + pair)
+    expert, share = tl.load(experts + pair), tl.load(shares + pair)
     thread = tl.arange(0, 16 * GATE.lanes)
     lane, row = thread % GATE.lanes, first + thread // GATE.lanes
-    gate_row = fetch_row(GATE, gates + expert * GATE.nbytes, row, lane)
-    up_row = fetch_row(UP, ups + expert * UP.nbytes, row, lane)
+    gate_row = fetch_row(GATE, expert_matrix(gates, places, expert, GATE), row, lane)
+    up_row = fetch_row(UP, expert_matrix(ups, places, expert, UP), row, lane)
     # The memory bus would idle while these are decoded, so call the next kernel's weights too.
-    own = first * GATE.lanes + thread
-    for start in range(0, DOWN_BYTES, GATE.rows * GATE.lanes * _LINE_BYTES):
-        prefetch(
-            downs + expert * DOWN_BYTES + tl.minimum(start + own * _LINE_BYTES, DOWN_BYTES - 1)
-        )
+    down, own = expert_matrix(downs, places, expert, DOWN), first * GATE.lanes + thread
+    for start in range(0, DOWN.nbytes, GATE.rows * GATE.lanes * _LINE_BYTES):
+        prefetch(down + tl.minimum(start + own * _LINE_BYTES, DOWN.nbytes - 1))
     issue_loads()
     gate = dot_row(GATE, gate_row, x, pair // USED, lane, grids)
     up = dot_row(UP, up_row, x, pair // USED, lane, grids)
@@ -67,6 +66,7 @@ def _gate_up(
 def _down(
     x: tl.tuple,
     downs: tl.tensor,
+    places: tl.tensor,
     experts: tl.tensor,
     shared_x: tl.tuple,
     shared_down: tl.tensor,
@@ -89,21 +89,22 @@ def _down(
     if SHARED is not None:
         shared_row = load_row(SHARED, shared_down, row, lane, grids)
     await_inputs(PDL)
-    places: tl.tuple = ()
+    spots: tl.tuple = ()
     for step in tl.static_range(STEPS):
-        places += (tl.minimum(lane + step * T.lanes, UNITS - 1),)
-    chosen = [tl.load(experts + x_row * USED + place // T.units).to(tl.int64) for place in places]
-    units = [row * T.units + place % T.units for place in places]
+        spots += (tl.minimum(lane + step * T.lanes, UNITS - 1),)
+    chosen = [tl.load(experts + x_row * USED + spot // T.units) for spot in spots]
+    matrices = [expert_matrix(downs, places, expert, T) for expert in chosen]
+    units = [row * T.units + spot % T.units for spot in spots]
     raws: tl.tuple = ()
     for step in tl.static_range(STEPS):
-        raws += (fetch(T.codec(), downs + chosen[step] * T.nbytes, T.blocks, units[step]),)
+        raws += (fetch(T.codec(), matrices[step], T.blocks, units[step]),)
     issue_loads()
     total = tl.zeros(thread.shape, tl.float32)
     if SHARED is not None:
         total = dot_row(SHARED, shared_row, shared_x, x_row, lane, None)
     for step in tl.static_range(STEPS):
         decoded = decode(T.codec(), raws[step], units[step], grids)
-        part = dot_unit(T.codec(), decoded, x, x_row * UNITS + places[step])
+        part = dot_unit(T.codec(), decoded, x, x_row * UNITS + spots[step])
         total += tl.where(lane + step * T.lanes < UNITS, part, 0.0)
     column = first + tl.arange(0, ROWS)
     tl.store(out + x_row * T.rows + column, sum_lanes(total, T.lanes), column < T.rows)
@@ -114,12 +115,13 @@ def experts_few(
 ) -> Tensor:
     (rows, width), device = x.values.shape, x.values.device
     used, grids = w.spec.experts_used, grid_table(device)
+    places = w.locate(rows, routing.experts, None) if w.locate else None
 
     lanes = min(max(tiling(w.experts.gate).lanes, 2), 32)
     gate, up = tiling(w.experts.gate, lanes), tiling(w.experts.up, lanes)
     hidden = empty_operand(rows, used * gate.rows, device)
     stacks = w.experts.gate.data, w.experts.up.data, w.experts.down.data
-    args = x, *stacks, routing, hidden, grids, gate, up, tiling(w.experts.down).nbytes, used
+    args = x, *stacks, places, routing, hidden, grids, gate, up, tiling(w.experts.down), used
     launch(_gate_up, (gate.rows // 16, rows * used), *args, num_warps=lanes // 2)
 
     lanes = lanes_for(used * tiling(w.experts.down).units)
@@ -128,7 +130,7 @@ def experts_few(
     shared, shared_down = None, None
     if w.shared:
         shared, shared_down = tiling(w.shared.down, lanes), w.shared.down.data
-    tensors = hidden, w.experts.down.data, routing.experts, shared_x, shared_down, out, grids
+    tensors = hidden, stacks[2], places, routing.experts, shared_x, shared_down, out, grids
     constants = tiling(w.experts.down, lanes), shared, used, threads
     grid = triton.cdiv(width * lanes, threads), rows
     launch(_down, grid, *tensors, *constants, num_warps=threads // 32)

@@ -18,7 +18,7 @@ from stages.kernels.gpu.intrinsics import await_inputs, issue_loads, silu, stack
 from stages.kernels.gpu.launch import Launcher
 from stages.kernels.gpu.planes import grid_table
 from stages.kernels.gpu.project import tiling
-from stages.kernels.gpu.routing import Routing
+from stages.kernels.gpu.routing import Routing, expert_matrix
 from stages.kernels.operands import MoeWeights, Operand
 
 _RUN = tl.constexpr(128)
@@ -109,6 +109,7 @@ def _gate_up(
     x: tl.tensor,
     gates: tl.tensor,
     ups: tl.tensor,
+    places: tl.tensor,
     routing: tl.tuple,
     out: tl.tensor,
     grids: tl.tensor,
@@ -127,7 +128,8 @@ def _gate_up(
     if expert < SPEC.experts:
         first = tl.program_id(0) * 8 * WARPS
         row = tl.minimum(_feature_at(first + tl.arange(0, 32 * WARPS) // 4), GATE.rows - 1)
-        gate, up = gates + expert.to(tl.int64) * GATE.nbytes, ups + expert.to(tl.int64) * UP.nbytes
+        gate = expert_matrix(gates, places, expert, GATE)
+        up = expert_matrix(ups, places, expert, UP)
         inputs = x + pair // SPEC.experts_used * DEPTH
         total = _multiply(GATE, gate, row, UP, up, row, inputs, valid, grids, DEPTH)
         gated, raised = total.reshape(WARPS, 2, 8, PAIRS).permute(0, 2, 3, 1).split()
@@ -142,6 +144,7 @@ def _gate_up(
 def _down(
     x: tl.tensor,
     downs: tl.tensor,
+    places: tl.tensor,
     routing: tl.tuple,
     out: tl.tensor,
     grids: tl.tensor,
@@ -158,7 +161,7 @@ def _down(
     if expert < SPEC.experts:
         first, thread = tl.program_id(0) * 16 * WARPS, tl.arange(0, 32 * WARPS)
         row = tl.minimum(first + thread // 32 * 16 + thread // 4 % 8, T.rows - 9)
-        down = downs + expert.to(tl.int64) * T.nbytes
+        down = expert_matrix(downs, places, expert, T)
         total = _multiply(T, down, row, T, down, row + 8, x + pair * DEPTH, valid, grids, DEPTH)
         column = first + tl.arange(0, 16 * WARPS)[:, None]
         targets = out + pair.to(tl.int64)[None, :] * T.rows + column
@@ -213,39 +216,20 @@ def experts_many(
     tiles = min(pairs // tile_pairs + spec.experts, pairs)
     shape = {"PAIRS": tile_pairs, "WARPS": warps, "num_warps": warps, "num_stages": stages}
     gate, up, down = w.experts.gate, w.experts.up, w.experts.down
+    places = w.locate(rows, None, routing.counts) if w.locate else None
 
     inputs = _reordered(x.values)
     stride = triton.cdiv(spec.expert_width, _RUN.value) * _RUN.value
     hidden = inputs.new_empty((pairs, stride))
-    args = inputs, gate.data, up.data, routing, hidden, grids, rows, tiling(gate), tiling(up), spec
-    launch(_gate_up, (stride // (8 * warps), tiles), *args, inputs.shape[1], stride, **shape)
+    args = inputs, gate.data, up.data, places, routing, hidden, grids, rows
+    constants = tiling(gate), tiling(up), spec, inputs.shape[1], stride
+    launch(_gate_up, (stride // (8 * warps), tiles), *args, *constants, **shape)
 
     parts = inputs.new_empty((pairs, width))
-    grid = triton.cdiv(width, 16 * warps), tiles
-    launch(
-        _down,
-        grid,
-        hidden,
-        down.data,
-        routing,
-        parts,
-        grids,
-        rows,
-        tiling(down),
-        spec,
-        stride,
-        **shape,
-    )
+    down_args = hidden, down.data, places, routing, parts, grids, rows, tiling(down), spec, stride
+    launch(_down, (triton.cdiv(width, 16 * warps), tiles), *down_args, **shape)
 
-    out = torch.empty((rows, width), device=device)
+    out, grid = torch.empty((rows, width), device=device), (rows, triton.cdiv(width, 512))
     tensors = parts, routing.shares, shared, out
-    launch(
-        _combine,
-        (rows, triton.cdiv(width, 512)),
-        *tensors,
-        width,
-        spec.experts_used,
-        512,
-        num_warps=2,
-    )
+    launch(_combine, grid, *tensors, width, spec.experts_used, 512, num_warps=2)
     return out

@@ -14,9 +14,9 @@ from torch import Tensor
 from stages.kernels.gpu.decode import decode, fetch, to_floats
 from stages.kernels.gpu.intrinsics import await_inputs, store_words
 from stages.kernels.gpu.launch import Launcher
-from stages.kernels.gpu.planes import CODECS, codec, grid_table, plane_blocks
+from stages.kernels.gpu.planes import CODECS, codec, grid_table
 from stages.kernels.operands import Matrix
-from stages.weights.formats import Format, Packed
+from stages.weights.formats import Format, Packed, padded_blocks
 
 _PIECE_BYTES = 64 << 20
 _THREADS = 128
@@ -49,6 +49,21 @@ def _move_field(
     tl.store((plane + within * BYTES)[:, None] + byte, value.to(tl.uint8), mask)
 
 
+@triton.jit
+def move_blocks(
+    sources: tl.tensor,
+    matrix: tl.tensor,
+    within: tl.tensor,
+    valid: tl.tensor,
+    blocks: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    """Make blocks in the file's layout those numbered `within`, of planes of `blocks` blocks."""
+    for field in tl.static_range(tl.constexpr(C.field_count)):
+        plane = matrix + blocks * C.offset(field)
+        _move_field(sources + C.offset(field), plane, within, valid, C, field)
+
+
 @triton.jit(do_not_specialize=["first", "count", "matrix_blocks", "blocks"])
 def _to_planes(
     source: tl.tensor,
@@ -66,9 +81,7 @@ def _to_planes(
     index = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
     matrix = target + (first + index) // matrix_blocks * blocks * C.block_bytes
     within = (first + index) % matrix_blocks
-    for field in tl.static_range(tl.constexpr(C.field_count)):
-        block = source + index * C.block_bytes + C.offset(field)
-        _move_field(block, matrix + blocks * C.offset(field), within, index < count, C, field)
+    move_blocks(source + index * C.block_bytes, matrix, within, index < count, blocks, C)
 
 
 @triton.jit(do_not_specialize=["blocks", "units", "row_units"])
@@ -102,7 +115,7 @@ def _widen(
 
 
 def _empty_matrix(layout: Format, shape: tuple[int, ...], device: torch.device) -> Matrix:
-    size = (*shape[:-2], plane_blocks(layout, shape) * layout.block_bytes)
+    size = (*shape[:-2], padded_blocks(layout, shape) * layout.block_bytes)
     return Matrix(layout, shape, torch.empty(size, dtype=torch.uint8, device=device))
 
 
@@ -113,7 +126,7 @@ def _fill(launch: Launcher, matrix: Matrix, piece: Tensor, first_block: int) -> 
         matrix.data.view(-1)[first_block * layout.block_bytes :][: len(piece)] = piece
         return
     matrix_blocks = math.prod(matrix.shape[-2:]) // layout.block_weights
-    sizes = first_block, count, matrix_blocks, plane_blocks(layout, matrix.shape)
+    sizes = first_block, count, matrix_blocks, padded_blocks(layout, matrix.shape)
     grid = (triton.cdiv(count, 16),)
     launch(_to_planes, grid, piece, matrix.data, *sizes, CODECS[layout.name], 16)
 
@@ -160,7 +173,7 @@ def widen(launch: Launcher, matrix: Matrix, out: Tensor, picks: Tensor | None = 
     """Decode a matrix, or the rows that `picks` names, into `out`."""
     row_units = matrix.shape[1] // codec(matrix).unit_weights
     units = len(out) * row_units
-    sizes = plane_blocks(matrix.format, matrix.shape), units, row_units
+    sizes = padded_blocks(matrix.format, matrix.shape), units, row_units
     args = matrix.data, picks, out, grid_table(out.device), *sizes
     launch(_widen, (triton.cdiv(units, _THREADS),), *args, codec(matrix), _THREADS)
     return out

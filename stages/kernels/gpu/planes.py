@@ -88,11 +88,6 @@ def codec(matrix: Matrix) -> Codec:
     return CODECS[matrix.format.name]
 
 
-def plane_blocks(layout: Format, shape: tuple[int, ...]) -> int:
-    """Return the blocks in each plane of a matrix, rounded up so that every plane is aligned."""
-    return -(-shape[-2] * shape[-1] // layout.block_weights // 16) * 16
-
-
 @cache
 def _grid_words(name: str) -> np.ndarray:
     """Pack a codebook small, since every lookup of a warp touches its own cache line."""

@@ -16,8 +16,9 @@ from stages.kernels.gpu.intrinsics import await_inputs, issue_loads, release_nex
 from stages.kernels.gpu.launch import Launcher
 from stages.kernels.gpu.operand import dot_unit
 from stages.kernels.gpu.placing import widen
-from stages.kernels.gpu.planes import CODECS, Codec, grid_table, plane_blocks
+from stages.kernels.gpu.planes import CODECS, Codec, grid_table
 from stages.kernels.operands import Matrix, Operand
+from stages.weights.formats import padded_blocks
 
 _WIDENED_WEIGHTS = 1 << 26  # more, such as a head's, are taken a run of rows at a time
 
@@ -27,7 +28,7 @@ class Tiling:
 
     def __init__(self, format_name: str, shape: tuple[int, ...], lanes: int) -> None:
         self._codec = codec = CODECS[format_name]
-        self.rows, self.blocks = shape[-2], plane_blocks(codec.layout, shape)
+        self.rows, self.blocks = shape[-2], padded_blocks(codec.layout, shape)
         self.nbytes = self.blocks * codec.block_bytes
         self.units = shape[-1] // codec.unit_weights
         self.lanes = lanes or lanes_for(self.units)

@@ -9,12 +9,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from stages.experts import arena
 from stages.kernels.gpu.intrinsics import await_inputs, silu
 from stages.kernels.gpu.launch import Launcher
 from stages.kernels.gpu.operand import empty_operand, is_few, store_operand
 from stages.kernels.operands import Operand
 from stages.weights.spec import MoeSpec
 
+GRANULE_BYTES = tl.constexpr(arena.GRANULE_BYTES)
 _COLUMNS = tl.constexpr(256)  # of one activation program
 
 
@@ -26,6 +28,18 @@ class Routing(NamedTuple):
     # For many rows, the pairs by expert, in any order: int32 [experts] and [experts, rows].
     counts: Tensor | None
     members: Tensor | None
+
+
+@triton.jit
+def expert_matrix(
+    stack: tl.tensor, places: tl.tensor, expert: tl.tensor, T: tl.constexpr
+) -> tl.tensor:
+    """Point to an expert's matrix: in a whole stack, or with `places` in the expert cache."""
+    if places is None:
+        offset = expert.to(tl.int64) * T.nbytes
+    else:
+        offset = tl.load(places + expert).to(tl.int64) * GRANULE_BYTES
+    return stack + offset
 
 
 @triton.jit

@@ -12,7 +12,9 @@ from torch.nn import functional as F
 from stages.batch import Batch
 from stages.kernels.operands import (
     AttentionWeights,
+    CachedLayer,
     DeltaWeights,
+    Demand,
     Matrix,
     MixWeights,
     MlpWeights,
@@ -20,8 +22,9 @@ from stages.kernels.operands import (
     NgramWeights,
     Operand,
     Residual,
+    Transit,
 )
-from stages.kernels.reference import blocks, sample, sequence
+from stages.kernels.reference import blocks, caching, sample, sequence
 from stages.kernels.reference.sample import SamplerState
 from stages.state.layers import LayerState
 from stages.weights.formats import Format, Packed
@@ -94,14 +97,18 @@ class Kernels:
 
     def moe(self, x: Operand, w: MoeWeights) -> Tensor:
         logits, chosen = self.project(x, [w.router]).topk(w.spec.experts_used, dim=1)
-        out = self.experts(x, chosen, logits.softmax(1), w.experts)
+        experts = w.experts
+        if w.locate:
+            places = w.locate(len(chosen), chosen.flatten(), None)
+            chosen, experts = places[chosen].long(), caching.by_place(experts)
+        out = self.experts(x, chosen, logits.softmax(1), experts)
         if w.shared and w.shared_gate:
             out += self.project(x, [w.shared_gate]).sigmoid() * self.mlp(x, w.shared)
         return out
 
     def experts(self, x: Operand, chosen: Tensor, shares: Tensor, w: MlpWeights) -> Tensor:
         """Sum the outputs of each row's `chosen` experts, weighted by `shares` [rows, used]."""
-        out = torch.zeros_like(x.values)
+        out = x.values.new_empty((*chosen.shape, x.values.shape[1]))
         for expert in chosen.unique().tolist():
             rows, ranks = torch.where(chosen == expert)
             matrices = (
@@ -109,8 +116,22 @@ class Kernels:
                 for stack in (w.gate, w.up, w.down)
             )
             result = self.mlp(Operand(x.values[rows]), MlpWeights(*matrices))
-            out[rows] += result * shares[rows, ranks, None]
-        return out
+            out[rows, ranks] = result * shares[rows, ranks, None]
+        return out.sum(1)
+
+    def assign(
+        self, layer: CachedLayer, demand: Demand | None, transit: Transit | None, every: int
+    ) -> None:
+        """Score the demand; with `transit`, give each wanted expert a place and list the missing.
+
+        No demand wants them all. Once in `every` windows (0: never), a missing expert takes the
+        slot of the idle one that scores least, if it scores more.
+        """
+        caching.assign(layer, demand, transit, every)
+
+    def fetch(self, layer: CachedLayer, *, in_background: bool) -> None:
+        """Copy the layer's errands from RAM to their places."""
+        caching.fetch(layer)
 
     def gated_delta(
         self, projected: Tensor, w: DeltaWeights, state: LayerState, batch: Batch

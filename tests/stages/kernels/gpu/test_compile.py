@@ -31,16 +31,16 @@ def test_every_formats_decoder():
 
 
 @pytest.mark.parametrize(
-    ("name", "kv", "own"),
+    ("name", "memory", "own"),
     [
-        ("qwen3.8-flash-next", "int8", {"indexer._score", "residual._blend_many", "ngrams._gate"}),
-        ("qwen3.6-35b-a3b", "fp16", {"attention._attend_tiles"}),
+        ("qwen3.8-flash-next", "tight", {"indexer._score", "residual._blend_many", "ngrams._gate"}),
+        ("qwen3.6-35b-a3b", "roomy", {"attention._attend_tiles"}),
     ],
 )
-def test_a_model_of_real_widths(tmp_path, name, kv, own):
+def test_a_model_of_real_widths(tmp_path, name, memory, own):
     # One mix of formats, and fewer layers, experts and tokens: none changes a kernel's tiles.
     preset = PRESETS[name]
     mix = {role: formats[:1] for role, formats in preset.mix.items()}
     small = replace(preset, mix=mix, layers=4, experts=16, vocab=1024, ngram_rows_per_head=101)
     write_gguf(tmp_path / "model.gguf", small)
-    assert set(compile_for_sm86(tmp_path / "model.gguf", kv)) >= COMMON | own
+    assert set(compile_for_sm86(tmp_path / "model.gguf", memory)) >= COMMON | own

@@ -64,16 +64,20 @@ FAMILIES = {
 def test_small_models(gpu_kernels, tmp_path, family):
     folder = write_random_checkpoint(tmp_path, family, **SMALL, **FAMILIES[family])
     twins = Twins(gpu_kernels)
-    exercise(Pipeline(folder, kernels=twins, exact=False, slots=2, context=128), 70)
+    options = {"slots": 2, "context": 128, "kv_int8": family == "llama"}
+    exercise(Pipeline(folder, kernels=twins, exact=False, **options), 70)
     check(twins)
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("kv_int8", [False, True])
 @pytest.mark.parametrize("preset", ["qwen3.8-flash-next", "qwen3.6-35b-a3b"])
-def test_real_shapes(gpu_kernels, tmp_path, preset):
+def test_real_shapes(gpu_kernels, tmp_path, preset, kv_int8):
     path = tmp_path / "model.gguf"
     write_gguf(path, replace(PRESETS[preset], layers=4, ngram_rows_per_head=1021), router_skew=0.35)
     twins = Twins(gpu_kernels)
-    exercise(Pipeline(path, kernels=twins, exact=False, slots=2, context=2560), 2400)
+    exercise(
+        Pipeline(path, kernels=twins, exact=False, slots=2, context=2560, kv_int8=kv_int8), 2400
+    )
     path.unlink()
     check(twins)

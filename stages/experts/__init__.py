@@ -1,0 +1,1 @@
+"""Where a routed expert lives, when a device cannot hold them all."""
