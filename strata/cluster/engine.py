@@ -25,6 +25,7 @@ from strata.cluster.display import LoadingBars, print_stage
 from strata.cluster.local_ray import local_ray
 from strata.cluster.plan import Device, Plan, make_plan
 from strata.driver.actor import DriverActor
+from strata.driver.policy import Policy
 from strata.driver.protocol import Job, Output
 from strata.settings import Config
 
@@ -188,6 +189,7 @@ def _run(
     ring, *routes = (Route(own, onward, spin) for own, onward in pairwise([*inbound, inbound[0]]))
     client = DriverClient(ring.inbound, outputs)
     loops = [stage.call("run", route) for stage, route in zip(stages, routes, strict=True)]
-    for loop in (*loops, driver.call("run", plan.capacity, ring, outputs)):
+    policy = Policy(stages=len(stages))
+    for loop in (*loops, driver.call("run", plan.capacity, policy, ring, outputs)):
         loop.add_done_callback(lambda ended: client.fail(str(ended.exception())))
     return client

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import gc
 import os
+from typing import Any
 
 from stages.link import Receiver, Route, Sender
 from stages.messages import Capacity, Verdict
+from strata.driver.policy import Policy
 from strata.driver.protocol import Cancel, Job
 from strata.driver.scheduler import Scheduler
 
@@ -17,12 +19,12 @@ class DriverActor:
     def __init__(self) -> None:
         self._scheduler: Scheduler | None = None
 
-    def describe(self) -> dict[str, int]:
+    def describe(self) -> dict[str, Any]:
         return {"pid": os.getpid(), **(self._scheduler.describe() if self._scheduler else {})}
 
-    def run(self, capacity: Capacity, route: Route, outputs_address: str) -> None:
+    def run(self, capacity: Capacity, policy: Policy, route: Route, outputs_address: str) -> None:
         """The front end and the last stage share one inbound link, so there is nothing to poll."""
-        scheduler = self._scheduler = Scheduler(capacity)
+        scheduler = self._scheduler = Scheduler(capacity, policy)
         inbound: Receiver[Job | Cancel | Verdict] = Receiver(route.inbound, Job | Cancel | Verdict)
         first_stage, front_end = Sender(route.outbound), Sender(outputs_address)
         gc.freeze()

@@ -1,151 +1,270 @@
-"""Decides what each window holds.
+"""Decides which window goes next, and takes in the verdicts.
 
-There are no phases. A job has tokens that are known and a count of those computed, and a window
-closes as much of the gaps as its rows allow. A prompt chunk and a decode step differ only in size.
+Stages run windows in the order they are sent. So a rollback, a cancellation or a move of state
+never waits for a window in flight: it only has to be sent after it.
 """
 
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import asdict
+from itertools import count
+from typing import Any, Literal
 
-from stages.messages import PAGE_TOKENS, Admission, Capacity, Sample, Segment, Verdict, Window
-from strata.driver.pages import PageAllocator, pages_for
+from stages.messages import STEP_ROWS, Capacity, Draft, Sample, Verdict, Window
+from strata.driver.costs import ChunkCosts
+from strata.driver.pages import pages_for
+from strata.driver.policy import Policy
 from strata.driver.protocol import Job, Output
+from strata.driver.roster import Roster
+from strata.driver.sequence import Check, Flight, Kind, Sequence
+from strata.driver.windows import Composer, step_of
 
-MAX_WINDOWS_IN_FLIGHT = 1
-
-
-@dataclass(slots=True)
-class _Sequence:
-    """A job that holds a slot."""
-
-    job: Job
-    slot: int
-    tokens: list[int]  # the prompt, then the reply
-    computed_tokens: int = 0  # those in flight count
-    pages: list[int] = field(default_factory=list)
-    started_at: float = 0.0
-    first_token_at: float | None = None
-
-    @property
-    def pending_tokens(self) -> int:
-        return len(self.tokens) - self.computed_tokens
+# The time that prompt chunks may take between two of a stream's windows. It leaves a margin under
+# 0.35 s for the stream's own window and for error.
+_STALL_SECONDS = 0.3
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, clock: Callable[[], float] = time.perf_counter) -> None:
-        assert capacity.pages >= capacity.slots * pages_for(capacity.context_tokens)
-        self._capacity = capacity
-        self._clock = clock
-        self._allocator = PageAllocator(capacity.pages)
-        self._waiting: dict[int, Job] = {}  # by id, oldest first
-        self._slots: list[_Sequence | None] = [None] * capacity.slots
-        self._in_flight: dict[int, list[_Sequence]] = {}  # by serial, one for each segment
-        self._serial = 0
+    def __init__(
+        self, capacity: Capacity, policy: Policy, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        assert capacity.pages >= pages_for(capacity.context_tokens)
+        assert capacity.unsettled_rows >= policy.unsettled_rows
+        self._capacity, self._policy, self._clock = capacity, policy, clock
+        self._roster = Roster(capacity, policy)
+        self._composer = Composer(capacity, policy, self._roster)
+        self._chunk_costs = ChunkCosts(policy.stages)
+        self._sequences: dict[int, Sequence] = {}  # by job id
+        self._arrivals = count()
+        self._flights: deque[Flight] = deque()
+        self._free_groups = list(reversed(range(policy.groups)))
+        self._chunks_in_flight = 0
+        self._serial = self._chunk_serial = 0  # of the latest window, and the latest of prompts
+        self._prompt_windows = 0
+        self._windows_by_group = [0] * policy.groups
 
     @property
     def windows_in_flight(self) -> int:
-        return len(self._in_flight)
+        return len(self._flights)
 
-    def describe(self) -> dict[str, int]:
+    def describe(self) -> dict[str, Any]:
+        """Another thread may call this: it reads numbers and lengths, and walks nothing."""
+        capacity, roster, cache = self._capacity, self._roster, self._roster.cache
+        held_pages = capacity.pages - len(roster.pool.free.device)
         return {
-            "waiting": len(self._waiting),
-            "slots": self._capacity.slots,
-            "free_slots": self._slots.count(None),
-            "pages": self._capacity.pages,
-            "free_pages": self._allocator.free_pages,
+            "waiting": len(roster.waiting),
+            "slots": capacity.slots,
+            "free_slots": len(roster.free_slots),
+            "pages": capacity.pages,
+            "free_pages": roster.pool.available,
+            "cached_pages": held_pages - (capacity.pages - roster.pool.available),
+            "cached_prefixes": len(cache.prefixes),
+            "windows": self._serial,
+            "prompt_windows": self._prompt_windows,
+            "windows_by_group": self._windows_by_group.copy(),
+            **asdict(roster.totals),
+            "preemptions": roster.preemptions,
+            "parked_checkpoints": cache.parked_checkpoints,
+            "parked_pages": cache.parked_pages,
         }
 
     def add(self, job: Job) -> None:
-        self._waiting[job.id] = job
+        limit = min(len(job.prompt) + job.max_tokens, self._capacity.context_tokens)
+        sequence = Sequence(job, next(self._arrivals), list(job.prompt), limit)
+        self._sequences[job.id] = sequence
+        self._roster.add(sequence)
 
     def cancel(self, job_id: int) -> None:
-        """Forget a job, which may have finished already.
-
-        Its slot is free at once, even with rows in flight, since stages run windows in order.
-        """
-        self._waiting.pop(job_id, None)
-        for sequence in self._slots:
-            if sequence and sequence.job.id == job_id:
-                self._release(sequence)
+        """Forget a job, which may have finished already."""
+        if sequence := self._sequences.pop(job_id, None):
+            self._roster.remove(sequence)
 
     def schedule(self) -> Window | None:
         """Return the next window to send, if there is work and room for it."""
-        if len(self._in_flight) >= MAX_WINDOWS_IN_FLIGHT:
-            return None
-        self._admit()
-        # The shortest gaps go first, so that a long prompt takes only the rows that are left.
-        behind = [sequence for sequence in self._slots if sequence and sequence.pending_tokens]
-        behind.sort(key=lambda sequence: sequence.pending_tokens)
-        segments, free_rows = [], self._capacity.window_rows
-        for sequence in behind:
-            if rows := min(free_rows, sequence.pending_tokens):
-                segments.append(self._advance(sequence, rows))
-                free_rows -= rows
-        if not segments:
-            return None
-        self._serial += 1
-        self._in_flight[self._serial] = behind[: len(segments)]
-        return Window(self._serial, segments)
+        self._roster.admit()
+        if self._policy.pipeline_windows:
+            return self._steps() or self._chunks() or self._guesses()
+        if len(self._flights) < self._policy.groups:
+            return self._chunks() or self._steps()
+        return None
 
     def apply(self, verdict: Verdict) -> list[Output]:
-        """Take in a window's samples, and return what the front end has to hear."""
-        sequences = self._in_flight.pop(verdict.serial)
-        return [
-            self._extend(sequence, samples)
-            for sequence, samples in zip(sequences, verdict.samples, strict=True)
-            if samples and self._slots[sequence.slot] is sequence
-        ]
+        """Take in the oldest window's samples, and return what the front end has to hear."""
+        assert verdict.serial == self._serial - len(self._flights) + 1
+        flight, now = self._flights.popleft(), self._clock()
+        if flight.kind is Kind.STEP:
+            self._free_groups.append(flight.group)
+        self._chunks_in_flight -= flight.kind is Kind.PROMPT
+        outputs, segments = [], len(flight.checks)
+        drafts = verdict.drafts or [[]] * segments
+        for check, samples, proposed in zip(flight.checks, verdict.samples, drafts, strict=True):
+            if check.live:
+                if flight.kind is not Kind.PROMPT and check.sequence.credits:
+                    self._composer.prices(segments).credit(check.sequence.credits, segments)
+                outputs.append(self._extend(check, samples, proposed, now))
+            elif check.segment.guess:
+                check.sequence.guessing = False
+        self._learn(flight, verdict, now)
+        return outputs
 
-    def _admit(self) -> None:
-        while self._waiting and None in self._slots:
-            job = self._waiting.pop(next(iter(self._waiting)))
-            slot = self._slots.index(None)
-            self._slots[slot] = _Sequence(job, slot, list(job.prompt))
+    def _steps(self) -> Window | None:
+        roster = self._roster
+        while roster.ready and self._free_groups:
+            streams = len(roster.ready)
+            if checks := self._composer.steps():
+                group = self._free_groups.pop()
+                self._windows_by_group[group] += 1
+                return self._send(Flight(Kind.STEP, checks, group))
+            if len(roster.ready) == streams:  # else one was preempted, and the next may fit
+                break
+        return None
 
-    def _advance(self, sequence: _Sequence, rows: int) -> Segment:
-        start, end = sequence.computed_tokens, sequence.computed_tokens + rows
-        sequence.pages += self._allocator.take(pages_for(end) - len(sequence.pages))
-        sequence.computed_tokens = end
-        admission = None
-        if start == 0:
-            admission = Admission(sequence.job.sampling, len(sequence.job.prompt))
-            sequence.started_at = self._clock()
-        return Segment(
-            slot=sequence.slot,
-            start=start,
-            tokens=sequence.tokens[start:end],
-            settled=end,
-            pages=sequence.pages[start // PAGE_TOKENS :],
-            outputs=0 if sequence.pending_tokens else 1,
-            admission=admission,
-        )
+    def _chunks(self) -> Window | None:
+        roster, policy = self._roster, self._policy
+        # Every stream that is ready has a window between two chunks.
+        if not roster.reading or (
+            roster.ready and next(iter(roster.ready)).serial <= self._chunk_serial
+        ):
+            return None
+        others_decode = len(roster.running) > len(roster.reading)
+        # Alone, one more chunk than stages hides the links.
+        most = policy.stages + (not others_decode) if policy.pipeline_windows else 1
+        if self._chunks_in_flight >= most:
+            return None
+        rows = self._capacity.window_rows
+        if others_decode:
+            depth = max(sequence.computed for sequence in roster.reading)
+            rows = min(rows, self._chunk_costs.rows_within(_STALL_SECONDS, depth, most))
+        checks = self._composer.chunks(rows)
+        window = self._send(Flight(Kind.PROMPT, checks))
+        self._chunks_in_flight += 1
+        self._prompt_windows += 1
+        self._chunk_serial = window.serial
+        for check in checks:
+            if check.sequence.started_at is None:
+                check.sequence.started_at = self._clock()
+            roster.note_chunk(check.sequence)
+        return window
 
-    def _extend(self, sequence: _Sequence, samples: list[Sample]) -> Output:
-        now = self._clock()
+    def _guesses(self) -> Window | None:
+        roster, policy = self._roster, self._policy
+        if len(self._flights) >= policy.stages or not policy.guesses:
+            return None
+        if roster.ready or roster.reading:
+            return None
+        for flight in self._flights:
+            if flight.weighed or flight.kind is Kind.PROMPT:
+                continue
+            firsts = [check for check in flight.checks if check.live]
+            if not firsts or any(check.sequence.guessing for check in firsts):
+                continue
+            flight.weighed = True
+            first = step_of(len(flight.checks), flight.rows, flight.draft_steps)
+            if checks := self._composer.guesses(firsts, first):
+                flight.followed = True
+                for check in checks:
+                    check.sequence.guessing = True
+                    check.sequence.counts.guesses += 1
+                roster.totals.guesses += len(checks)
+                return self._send(Flight(Kind.GUESS, checks))
+        return None
+
+    def _send(self, flight: Flight) -> Window:
+        self._serial += 1
+        segments = []
+        for check in flight.checks:
+            segment = check.segment
+            segments.append(segment)
+            check.sequence.serial = self._serial
+            flight.rows += len(segment.tokens)
+            flight.draft_steps = max(flight.draft_steps, segment.drafts)
+        moves = self._roster.moves.copy()
+        self._roster.moves.clear()
+        flight.moved = bool(moves)
+        if not self._flights:
+            flight.alone_since = self._clock()
+        self._flights.append(flight)
+        return Window(self._serial, segments, moves=moves)
+
+    def _extend(
+        self, check: Check, samples: list[Sample], drafts: list[Draft], now: float
+    ) -> Output:
+        sequence, segment = check.sequence, check.segment
+        del sequence.checks[0]
+        samples, finish = _append(sequence, samples)
+        sequence.computed = len(sequence.tokens) - 1
+        counts, totals = sequence.counts, self._roster.totals
+        if drafted := segment.outputs - 1:
+            counts.drafted_tokens += drafted
+            totals.drafted_tokens += drafted
+            counts.accepted_tokens += len(samples) - 1
+            totals.accepted_tokens += len(samples) - 1
+        if finish:
+            self.cancel(sequence.job.id)
+        else:
+            if self._policy.spec_rows:
+                self._composer.drafter.hear(sequence, drafts, segment.drafts)
+            self._go_on(sequence)
         if sequence.first_token_at is None:
             sequence.first_token_at = now
-        sequence.tokens += [sample.token for sample in samples]
-        if finish := self._finish_reason(sequence):
-            self._release(sequence)
+        assert sequence.started_at is not None
         return Output(
             id=sequence.job.id,
             samples=samples,
             finish=finish,
             prompt_seconds=sequence.first_token_at - sequence.started_at,
             decode_seconds=now - sequence.first_token_at,
+            cached_tokens=counts.cached_tokens,
+            drafted_tokens=counts.drafted_tokens,
+            accepted_tokens=counts.accepted_tokens,
+            guesses=counts.guesses,
+            held_guesses=counts.held_guesses,
         )
 
-    def _finish_reason(self, sequence: _Sequence) -> Literal["stop", "length"] | None:
-        job = sequence.job
-        if sequence.tokens[-1] in job.stop_tokens:
-            return "stop"
-        limit = min(len(job.prompt) + job.max_tokens, self._capacity.context_tokens)
-        return "length" if len(sequence.tokens) >= limit else None
+    def _go_on(self, sequence: Sequence) -> None:
+        """A guess that holds is the next step, already in flight. Else one has to be sent."""
+        if sequence.checks:
+            guess = sequence.checks[0].segment
+            if guess.start == sequence.computed and guess.tokens[0] == sequence.tokens[-1]:
+                sequence.computed += 1
+                sequence.guessing = False
+                sequence.counts.held_guesses += 1
+                self._roster.totals.held_guesses += 1
+                return
+            sequence.checks.pop().live = False
+        self._roster.ready[sequence] = None
 
-    def _release(self, sequence: _Sequence) -> None:
-        self._allocator.give_back(sequence.pages)
-        self._slots[sequence.slot] = None
+    def _learn(self, flight: Flight, verdict: Verdict, now: float) -> None:
+        timed = not flight.moved and any(verdict.stage_seconds)
+        if flight.kind is Kind.PROMPT:
+            spans = [(check.segment.start, len(check.segment.tokens)) for check in flight.checks]
+            # Moves are brief beside a chunk, and with the cache on most chunks have some.
+            if any(verdict.stage_seconds) and max(rows for _, rows in spans) > STEP_ROWS:
+                depths = sum(rows * (start + rows / 2) for start, rows in spans)
+                self._chunk_costs.learn(flight.rows, depths, verdict.stage_seconds)
+        elif self._policy.spec_rows and not self._policy.always and all(verdict.samples):
+            segments = len(flight.checks)
+            overlap = ((flight.kind is Kind.GUESS) + flight.followed) / 2
+            step = step_of(segments, flight.rows, flight.draft_steps, overlap)
+            prices = self._composer.prices(segments)
+            prices.count(step, sum(map(len, verdict.samples)))
+            if timed:
+                latency = None if flight.alone_since is None else now - flight.alone_since
+                prices.learn(step, verdict.stage_seconds, latency)
+
+
+def _append(
+    sequence: Sequence, samples: list[Sample]
+) -> tuple[list[Sample], Literal["stop", "length"] | None]:
+    """Add samples to the text as far as the reply goes. Return those, and why it ends."""
+    tokens, stops = sequence.tokens, sequence.job.stop_tokens
+    for kept, sample in enumerate(samples, 1):
+        tokens.append(sample.token)
+        if sample.token in stops:
+            return samples[:kept], "stop"
+        if len(tokens) >= sequence.limit:
+            return samples[:kept], "length"
+    return samples, None

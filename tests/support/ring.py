@@ -18,6 +18,7 @@ from stages.link import Route
 from stages.messages import Capacity, Sample, Sampling, Verdict
 from strata.cluster.client import DriverClient
 from strata.driver.actor import DriverActor
+from strata.driver.policy import Policy
 from strata.driver.protocol import Job
 
 CAPACITY = Capacity(slots=1, pages=1 << 14, context_tokens=1 << 20, window_rows=256)
@@ -51,7 +52,8 @@ def fake_ring(stages, width, spin=False):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         outputs, *inbound = (f"ipc://{folder}/{index}" for index in range(stages + 2))
         ring, *routes = (Route(*ends, spin) for ends in pairwise([*inbound, inbound[0]]))
-        processes = [spawn(target=DriverActor().run, args=(CAPACITY, ring, outputs))]
+        orders = CAPACITY, Policy(stages=stages), ring, outputs
+        processes = [spawn(target=DriverActor().run, args=orders)]
         for route in routes:
             processes.append(spawn(target=_run_stage, args=(width, route is routes[-1], route)))
         try:
