@@ -1,10 +1,238 @@
-"""Numba kernels on the packed weights."""
+"""Numba kernels on the packed weights, in the file's own layout.
 
+`decoders` and `routines` write the inner loops for each format with `vectors`; the kernels call
+those by address. This file only turns tensors into the arrays that kernels take.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
 import torch
+from torch import Tensor, from_numpy
 
+from stages.batch import Batch
+from stages.kernels.cpu import attention, delta, indexer, products, rows
+from stages.kernels.cpu.jit import Floats, Indices, Ints
+from stages.kernels.cpu.routines import blend, routine, widen
+from stages.kernels.cpu.stores import describe_store
+from stages.kernels.operands import (
+    AttentionWeights,
+    DeltaWeights,
+    Matrix,
+    MixWeights,
+    MlpWeights,
+    MoeWeights,
+    Operand,
+    Residual,
+)
 from stages.kernels.reference import Kernels
+from stages.kernels.reference.caching import by_place
+from stages.messages import PAGE_TOKENS
+from stages.state.layers import LayerState
+from stages.weights.formats import Format, Packed
+
+T = TypeVar("T")
+
+_ABSENT = np.empty((0, 0), np.float32)
+
+
+class _Derived(Generic[T]):
+    """Remembers what a function makes of an object, for as long as that object lives."""
+
+    def __init__(self, derive: Callable[..., T]) -> None:
+        self._derive = derive
+        self._by_id: dict[int, T] = {}
+
+    def __call__(self, source: Any, *more: Any) -> T:
+        if id(source) not in self._by_id:
+            self._by_id[id(source)] = self._derive(source, *more)
+            weakref.finalize(source, self._by_id.pop, id(source))
+        return self._by_id[id(source)]
+
+
+def _array(tensor: Tensor | None) -> Floats:
+    return _ABSENT if tensor is None else np.ascontiguousarray(tensor.numpy())
+
+
+@lru_cache(maxsize=64)
+def _in_order(count: int) -> tuple[Ints, Ints]:
+    """Return the picks and bounds that take all rows through a plain matrix."""
+    return np.arange(count), np.array([0, count])
+
+
+class _StepRows(NamedTuple):
+    """A batch by rows, as every attention layer reads it."""
+
+    slots: Indices
+    pages: Indices
+    page_cells: Ints
+    tokens: Ints
+    cells: Indices
+    rotary: Floats
+
+
+@_Derived
+def _step_rows(batch: Batch) -> _StepRows:
+    slots = batch.span_table.numpy()[batch.segment_of.numpy(), 0]
+    tokens = batch.positions.numpy().astype(np.int64) + 1
+    pages = batch.page_table.numpy()[slots, : -(-tokens.max() // PAGE_TOKENS)]
+    page_cells = pages.astype(np.int64) * PAGE_TOKENS
+    return _StepRows(slots, pages, page_cells, tokens, batch.cells.numpy(), _array(batch.rotary))
+
+
+def _stacked(query_norm: Tensor | None, key_norm: Tensor | None) -> Floats:
+    if query_norm is None or key_norm is None:
+        return np.empty((2, 0), np.float32)
+    return torch.stack([query_norm, key_norm]).numpy()
+
+
+@_Derived
+def _head_norms(w: AttentionWeights) -> tuple[Floats, Floats]:
+    return _stacked(w.q_norm, w.k_norm), _stacked(w.index_q_norm, w.index_k_norm)
+
+
+@_Derived
+def _kv_stores(keys: Tensor, state: LayerState) -> Ints:
+    names = ("keys", "values")
+    return np.array([describe_store(state[name], state.get(f"{name}_scales")) for name in names])
+
+
+@_Derived
+def _delta_weights(w: DeltaWeights) -> tuple[Any, ...]:
+    arrays = map(_array, (w.conv.T, w.decay_rate, w.step_bias, w.norm))
+    options = w.spec.key_heads, w.spec.tiled_heads, w.spec.gate == "silu"
+    return *arrays, float(w.eps), *options, routine(blend, "F32")
+
+
+_block_store, _by_place = _Derived(describe_store), _Derived(by_place)
 
 
 class CpuKernels(Kernels):
+    """Unless `exact`, quantized matrices multiply up to `products.FEW_ROWS` rows in 8 bits."""
+
+    name = "numba"
+
     def __init__(self, device: torch.device, *, exact: bool, threads: int) -> None:
         super().__init__(device, exact=exact)
+        self._threads = threads
+        self._describe = _Derived(partial(products.describe, exact=exact))
+        self._of_each_format: dict[str, Matrix] = {}
+
+    def compile(self, windows: Callable[[], None], progress: Callable[[int, int], None]) -> None:
+        """Build each format's routines, and then the kernels that all formats share."""
+        steps = [partial(self._describe, matrix) for matrix in self._of_each_format.values()]
+        for done, step in enumerate([*steps, windows]):
+            progress(done, len(steps) + 1)
+            step()
+        progress(len(steps) + 1, len(steps) + 1)
+
+    def place(self, packed: Packed) -> Matrix:
+        matrix = self._of_each_format[packed.format.name] = super().place(packed)
+        return matrix
+
+    def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
+        return self.unpack(table.data.index_select(0, tokens), table.format).values
+
+    def unpack(self, rows: Tensor, layout: Format) -> Operand:
+        width = rows.shape[1] // layout.block_bytes * layout.block_weights
+        out = np.empty((len(rows), width), np.float32)
+        products.unpack(routine(widen, layout.name), _array(rows), out)
+        return Operand(from_numpy(out))
+
+    def project(self, x: Operand, matrices: Sequence[Matrix]) -> Tensor:
+        return from_numpy(self._multiply(_array(x.values), matrices))
+
+    def add_norm(self, residual: Residual, weight: Tensor, eps: float) -> tuple[Tensor, Operand]:
+        streams = _array(residual.streams)
+        added, normed = np.empty_like(streams), np.empty_like(streams)
+        update = _array(residual.update), _array(residual.inject), float(residual.scale)
+        rows.add_norm(streams, *update, _array(weight), float(eps), added, normed, self._threads)
+        return from_numpy(added), Operand(from_numpy(normed))
+
+    def mix(self, normed: Operand, w: MixWeights, streams: int) -> tuple[Operand, Tensor | None]:
+        x, rank = _array(normed.values), w.down.shape[0]
+        projected = self._multiply(x, [w.down, w.inject] if w.inject else [w.down])
+        low = np.empty((len(x), rank), np.float32)
+        rows.activate_mix(projected, streams, low)
+        out = np.zeros((len(x), x.shape[1] // streams), np.float32)
+        rows.blend_streams(self._multiply(low, [w.up]), x, out, self._threads)
+        return Operand(from_numpy(out)), from_numpy(projected[:, rank:]) if w.inject else None
+
+    def mlp(self, x: Operand, w: MlpWeights) -> Tensor:
+        return from_numpy(self._mlp(_array(x.values), w))
+
+    def moe(self, x: Operand, w: MoeWeights) -> Tensor:
+        values, experts = _array(x.values), w.experts
+        logits = self._multiply(values, [w.router, w.shared_gate] if w.shared_gate else [w.router])
+        shape = (len(values), w.spec.experts_used)
+        chosen, shares = np.empty(shape, np.int64), np.empty(shape, np.float32)
+        products.route(logits, w.spec.experts, chosen, shares, self._threads)
+        if w.locate:
+            places = w.locate(len(chosen), from_numpy(chosen.ravel()), None)
+            chosen, experts = places.numpy()[chosen].astype(np.int64), _by_place(experts)
+        out = self._experts(values, chosen, shares, experts)
+        if w.shared:
+            rows.add_gated(self._mlp(values, w.shared), logits, out)
+        return from_numpy(out)
+
+    def experts(self, x: Operand, chosen: Tensor, shares: Tensor, w: MlpWeights) -> Tensor:
+        indices = chosen.long().contiguous().numpy()
+        return from_numpy(self._experts(_array(x.values), indices, _array(shares), w))
+
+    def gated_delta(
+        self, projected: Tensor, w: DeltaWeights, state: LayerState, batch: Batch
+    ) -> Operand:
+        x, spans = _array(projected), batch.span_table.numpy()
+        out = np.empty((len(x), w.spec.value_heads * w.spec.value_dim), np.float32)
+        stores = state["memory"].numpy(), state["input_ring"].numpy()
+        delta.gated_delta(x, *_delta_weights(w), spans, *stores, out, self._threads)
+        return Operand(from_numpy(out))
+
+    def attend(
+        self, projected: Tensor, w: AttentionWeights, state: LayerState, batch: Batch
+    ) -> Operand:
+        if batch.shape.chunked:
+            return super().attend(projected, w, state, batch)
+        x, spec, step = _array(projected), w.spec, _step_rows(batch)
+        reads = step.page_cells, PAGE_TOKENS, step.tokens
+        if spec.indexer:
+            reads = self._choose_blocks(x, w, state, batch)
+        out = np.empty((len(x), spec.heads, spec.head_dim), np.float32)
+        weights = _head_norms(w)[0], float(w.eps), float(spec.scale), spec.gated
+        stores = _kv_stores(state["keys"], state)
+        attention.attend(x, *weights, step.rotary, step.cells, *reads, stores, out, self._threads)
+        return Operand(from_numpy(out.reshape(len(x), -1)))
+
+    def _choose_blocks(
+        self, x: Floats, w: AttentionWeights, state: LayerState, batch: Batch
+    ) -> tuple[Ints, int, Ints]:
+        spec, step = w.spec.indexer, _step_rows(batch)
+        assert spec
+        runs = np.empty((len(x), spec.budget_tokens // spec.block_tokens + 1), np.int64)
+        tokens = np.empty(len(x), np.int64)
+        weights = spec.heads, spec.block_tokens, _head_norms(w)[1], float(w.eps)
+        places = step.rotary, _array(batch.block_rotary), step.slots, step.tokens, step.pages
+        stores = state["index_ring"].numpy(), _block_store(state["block_keys"])
+        indexer.choose_blocks(x, *weights, *places, *stores, runs, tokens, self._threads)
+        return runs, spec.block_tokens, tokens
+
+    def _table(self, matrices: Sequence[Matrix]) -> Ints:
+        return np.array([self._describe(matrix) for matrix in matrices])
+
+    def _multiply(self, x: Floats, matrices: Sequence[Matrix]) -> Floats:
+        out = np.empty((len(x), sum([matrix.shape[0] for matrix in matrices])), np.float32)
+        products.multiply(x, *_in_order(len(x)), self._table(matrices), out, self._threads)
+        return out
+
+    def _mlp(self, x: Floats, w: MlpWeights) -> Floats:
+        return self._multiply(self._multiply(x, [w.gate, w.up]), [w.down])
+
+    def _experts(self, x: Floats, chosen: Ints, shares: Floats, w: MlpWeights) -> Floats:
+        out, table = np.zeros(x.shape, np.float32), self._table([w.gate, w.up, w.down])
+        products.add_experts(x, chosen, shares, w.gate.shape[0], table, out, self._threads)
+        return out

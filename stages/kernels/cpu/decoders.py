@@ -1,0 +1,244 @@
+"""Decodes every format, for all CPU kernels: a block becomes 8-bit codes, scales and mins."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from stages.kernels.cpu.instructions import from_half, look_up
+from stages.kernels.cpu.vectors import Memory, Value, concat, constant
+from stages.weights import codebooks
+from stages.weights.formats import Field, Format
+
+RUN = 32  # weights that are decoded at a time
+INT8 = Format("I8", 24, 1, (Field("value", 1),))  # of 8-bit KV, whose scales lie elsewhere
+_Runs = Callable[[int], Value]  # from a run's number in its block to a lane for each weight
+
+
+class Block(NamedTuple):
+    """A weight is ±(code - the format's zero) * scale - min.
+
+    Each lane of `scales` and `mins` covers an equal share of the block, 16 weights or more.
+    """
+
+    codes: _Runs  # int8, or uint8 below 128
+    scales: Value
+    mins: Value | None = None
+    negative: _Runs | None = None
+
+
+def decode_block(layout: Format, block: Memory) -> Block:
+    return _DECODERS[layout.name](_Fields(layout, block))
+
+
+def decode_floats(layout: Format, weights: Memory, lanes: int) -> Value:
+    if layout.name == "F32":
+        return weights.load(np.float32, lanes)
+    if layout is INT8:
+        return weights.load(np.int8, lanes).astype(np.float32)
+    bits = weights.load(np.uint16, lanes)
+    if layout.name == "F16":
+        return from_half(bits)
+    return (bits.astype(np.uint32) << 16).view(np.float32)
+
+
+def _split(values: Value, bits: int, count: int, dtype: DTypeLike = np.uint32) -> Value:
+    """Cut each integer into `count` codes, lowest first."""
+    spread = values.stretch(values.lanes * count).astype(dtype)
+    return spread >> bits * np.arange(count) & (1 << bits) - 1
+
+
+def _floats(integers: Value) -> Value:
+    return integers.astype(np.int32).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class _Fields:
+    layout: Format
+    block: Memory
+
+    def at(self, name: str) -> Memory:
+        return self.block + self.layout.offset(name)
+
+    def read(self, name: str, dtype: DTypeLike = np.uint8) -> Value:
+        nbytes = next(field.nbytes for field in self.layout.fields if field.name == name)
+        return self.at(name).load(dtype, nbytes // np.dtype(dtype).itemsize)
+
+    def half(self, name: str = "d") -> Value:
+        return from_half(self.read(name, np.uint16).stretch(8))
+
+    def scaled(self, factors: Value, name: str = "d") -> Value:
+        return self.half(name).stretch(factors.lanes) * _floats(factors)
+
+    def codes(self, run: int) -> Value:
+        """Join the low and high bits of each weight's code."""
+        fields = {field.name: field for field in self.layout.fields}
+        low = self._bits(fields["low"], run)
+        if "high" not in fields:
+            return low
+        return low | self._bits(fields["high"], run, fields["low"].bits)
+
+    def levels(self, run: int) -> Value:
+        return look_up(codebooks.levels(self.layout.name), self.codes(run))
+
+    def entries(self, index: Value, grid: NDArray[np.int8] | None = None) -> _Runs:
+        """Look up the block's codebook entries. The format's own have no signs."""
+        values = codebooks.grid(self.layout.name).view(np.uint8) if grid is None else grid
+        table = Memory.table(self.block.builder, f"grid.{self.layout.name}", values)
+        size = values.shape[1]
+        offsets = (index.astype(np.uint16) * size).spill()
+
+        def entries_of(run: int) -> Value:
+            numbers = range(run * RUN // size, (run + 1) * RUN // size)
+            places = [table + (offsets + 2 * number).load(np.uint16) for number in numbers]
+            return concat([place.load(f"u{size}", 1) for place in places]).view(values.dtype)
+
+        return entries_of
+
+    def _bits(self, field: Field, run: int, shift: int = 0) -> Value:
+        """Return a field's codes, moved `shift` bits up. Bytes are shifted four at a time."""
+        start, bits = self.at(field.name), field.bits
+        if field.span >= RUN:
+            layer, column = divmod(run * RUN, field.span)
+            group, layer = divmod(layer, 8 // bits)
+            words = (start + (group * field.span + column)).load(np.uint32, 8)
+            down = layer * bits - shift
+            codes = (words >> down if down >= 0 else words << -down).view(np.uint8)
+        elif bits == 4:
+            words = (start + 16 * run).load(np.uint32, 4).tile(2)
+            codes = (words >> [0, 0, 0, 0, 4, 4, 4, 4]).view(np.uint8)
+        elif bits == 2:
+            words = (start + 8 * run).load(np.uint32, 2).stretch(8) >> [0, 2, 4, 6]
+            codes = words.view(np.uint8)[np.arange(RUN).reshape(2, 4, 4).mT.ravel()]
+        else:
+            codes = constant(start.builder, 255, np.uint8, RUN).where(_flags(start)(run), 0)
+        return codes & ((1 << bits) - 1) << shift
+
+
+def _flags(bits: Memory) -> _Runs:
+    return lambda run: (bits + 4 * run).load(np.uint32, 1).view(bool)
+
+
+def _with_parity(signs: Value) -> _Runs:
+    """Add the eighth sign to each byte, which makes the number of negative weights even."""
+    words = signs.view(np.uint32)
+    parity = words ^ words << 4 & 0xF0F0F0F0
+    parity ^= parity << 2
+    parity ^= parity << 1
+    return _flags((words | parity & 0x80808080).spill())
+
+
+def _q8_0(b: _Fields) -> Block:
+    return Block(lambda run: b.read("low", np.int8), b.half()[:1])
+
+
+def _mxfp4(b: _Fields) -> Block:
+    exponent = b.read("exponent").astype(np.uint32)
+    bits = ((exponent + 1) << 21).where(exponent < 2, (exponent - 1) << 23)
+    return Block(b.levels, bits.view(np.float32))
+
+
+def _q2_k(b: _Fields) -> Block:
+    scales = b.read("scales")
+    return Block(b.codes, b.scaled(scales & 15), b.scaled(scales >> 4, "dmin"))
+
+
+def _q3_k(b: _Fields) -> Block:
+    words = b.read("scales", np.uint32)
+    low = words[[0, 1, 0, 1]] >> [0, 0, 4, 4] & 0x0F0F0F0F
+    high = words[[2, 2, 2, 2]] >> [0, 2, 4, 6] & 0x03030303
+    return Block(b.codes, b.scaled((low | high << 4).view(np.int8) - 32))
+
+
+def _q4_k(b: _Fields) -> Block:
+    words = b.at("scales").load(np.uint32, 4)  # the fourth belongs to the next field
+    low = words[[0, 2, 1, 2]] >> [0, 0, 0, 4] & [0x3F3F3F3F, 0x0F0F0F0F]
+    high = words[[0, 0, 1, 1]] >> 2 & [0, 0x30303030]
+    factors = (low | high).view(np.uint8)
+    return Block(b.codes, b.scaled(factors[:8]), b.scaled(factors[8:], "dmin"))
+
+
+def _iq4_xs(b: _Fields) -> Block:
+    high = _split(b.read("scales_high", np.uint16), 2, 8)
+    return Block(b.levels, b.scaled((_split(b.read("scales", np.uint32), 4, 8) | high << 4) - 32))
+
+
+def _iq1(b: _Fields, high: Value, d: Value, scales: Value) -> Block:
+    """`high` has three bits of each index; its fourth moves the entry down, not up, by 1/8."""
+    eighths = 8 * codebooks.grid(b.layout.name)
+    index = b.read("index").astype(np.uint16) | high << 8
+    codes = b.entries(index, np.concatenate([eighths + 1, eighths - 1]))
+    return Block(codes, d.stretch(scales.lanes) * _floats(scales * 2 + 1) * 0.125)
+
+
+def _iq1_s(b: _Fields) -> Block:
+    words = b.read("index_high", np.uint16)
+    high = _split(words, 3, 4, np.uint16) | (words >> 12 & 8).stretch(32)
+    return _iq1(b, high, b.half(), words >> 12 & 7)
+
+
+def _iq1_m(b: _Fields) -> Block:
+    words = b.read("scales", np.uint16)
+    # The block's own scale is spread over the top four bits of its four scale words.
+    d = from_half((words >> 12 << [0, 4, 8, 12]).fold())
+    return _iq1(b, _split(b.read("index_high"), 4, 2, np.uint16), d, _split(words, 3, 4))
+
+
+def _codebook(b: _Fields, index: Value, negative: _Runs, scales: Value, step: float) -> Block:
+    return Block(b.entries(index), b.scaled(scales * 2 + 1) * step, negative=negative)
+
+
+def _xxs(b: _Fields, index: Value, words: Value, step: float) -> Block:
+    """Each word holds the 28 signs and the scale of 32 weights."""
+    pairs = words & 0x3FFF | words << 2 & 0x3FFF0000
+    signs = pairs & 0x007F007F | pairs << 1 & 0x7F007F00
+    return _codebook(b, index, _with_parity(signs), words >> 28, step)
+
+
+def _iq2_xxs(b: _Fields) -> Block:
+    words = b.read("index", np.uint32)
+    return _xxs(b, words[0::2].view(np.uint8), words[1::2], 0.125)
+
+
+def _iq2_xs(b: _Fields) -> Block:
+    words, scales = b.read("index", np.uint16), _split(b.read("scales", np.uint32), 4, 8)
+    return _codebook(b, words & 511, _with_parity((words >> 9).astype(np.uint8)), scales, 0.125)
+
+
+def _iq2_s(b: _Fields) -> Block:
+    # A multiplication moves each pair of bits into place, as AVX2 cannot shift 16-bit lanes apart.
+    high = b.read("index_high").stretch(32).astype(np.uint16) * [256, 64, 16, 4] & 0x300
+    index, scales = b.read("index").astype(np.uint16), _split(b.read("scales", np.uint32), 4, 8)
+    return _codebook(b, index | high, _flags(b.at("signs")), scales, 0.125)
+
+
+def _iq3_s(b: _Fields) -> Block:
+    index = b.read("index").astype(np.uint16)
+    index = (index | 256).where(b.read("index_high").view(bool), index)
+    return _codebook(b, index, _flags(b.at("signs")), _split(b.read("scales", np.uint32), 4, 8), 1)
+
+
+_DECODERS: dict[str, Callable[[_Fields], Block]] = {
+    **dict.fromkeys(("Q2_0", "Q4_0", "Q5_0"), lambda b: Block(b.codes, b.half()[:1])),
+    **dict.fromkeys(("Q4_1", "Q5_1"), lambda b: Block(b.codes, b.half()[:1], -b.half("dmin")[:1])),
+    "Q8_0": _q8_0,
+    "Q2_K": _q2_k,
+    "Q3_K": _q3_k,
+    "Q4_K": _q4_k,
+    "Q5_K": _q4_k,
+    "Q6_K": lambda b: Block(b.codes, b.scaled(b.read("scales", np.int8))),
+    "IQ4_NL": lambda b: Block(b.levels, b.half()[:1]),
+    "IQ4_XS": _iq4_xs,
+    "MXFP4": _mxfp4,
+    "IQ1_S": _iq1_s,
+    "IQ1_M": _iq1_m,
+    "IQ2_XXS": _iq2_xxs,
+    "IQ2_XS": _iq2_xs,
+    "IQ2_S": _iq2_s,
+    "IQ3_XXS": lambda b: _xxs(b, b.read("index"), b.read("signs", np.uint32), 0.25),
+    "IQ3_S": _iq3_s,
+}

@@ -1,0 +1,66 @@
+"""The few operations that depend on the processor. Each has a branch that runs on any."""
+
+from __future__ import annotations
+
+import numpy as np
+from numba.core.registry import cpu_target
+from numpy.typing import NDArray
+
+from stages.kernels.cpu.vectors import Value, concat, constant
+
+# What Numba compiles for: the host, unless NUMBA_CPU_NAME and NUMBA_CPU_FEATURES say otherwise.
+_TRIPLE, _, _FEATURE_LIST = cpu_target.target_context.codegen().magic_tuple()
+_FEATURES = {name[1:] for name in _FEATURE_LIST.split(",") if name.startswith("+")}
+_AVX2 = "avx2" in _FEATURES
+_VNNI = "avxvnni" in _FEATURES or {"avx512vnni", "avx512vl"} <= _FEATURES
+# Without the instructions LLVM would call a library that Numba does not link.
+_CONVERTS_HALVES = "f16c" in _FEATURES or _TRIPLE.startswith(("aarch64", "arm64"))
+
+FLOAT_LANES = 16 if "avx512f" in _FEATURES else 8
+# Rows of weights and of inputs whose sums, with the operands, just fill the registers.
+FLOAT_TILE = (6, 4) if "avx512f" in _FEATURES else (4, 3)
+
+
+def dot_bytes(codes: Value, inputs: Value) -> Value:
+    """Multiply 32 codes (int8, or uint8 below 128) by int8 inputs above -128; sum each four."""
+    if not _AVX2:
+        return (codes.astype(np.int16) * inputs.astype(np.int16)).astype(np.int32).fold(8)
+    if codes.dtype == np.int8:  # x86 multiplies unsigned by signed
+        inputs = inputs.call("llvm.x86.avx2.psign.b", inputs, codes)
+        codes = (-codes).where(codes < 0, codes)
+    sums = constant(codes.builder, 0, np.int32, 8)
+    if _VNNI:
+        return sums.call(
+            "llvm.x86.avx512.vpdpbusd.256", sums, *(x.view(np.int32) for x in (codes, inputs))
+        )
+    ones = constant(codes.builder, 1, np.int16, 16)
+    pairs = ones.call("llvm.x86.avx2.pmadd.ub.sw", codes, inputs)
+    return sums.call("llvm.x86.avx2.pmadd.wd", pairs, ones)
+
+
+def look_up(levels: NDArray[np.int8], codes: Value) -> Value:
+    """Return the level of each of 32 four-bit codes."""
+    table = constant(codes.builder, levels, np.int8, 32 if _AVX2 else 16)
+    if _AVX2:
+        return table.call("llvm.x86.avx2.pshuf.b", table, codes)
+    return concat([table.item(codes.item(lane)).as_vector() for lane in range(32)])
+
+
+def from_half(bits: Value) -> Value:
+    """Widen finite float16 numbers, given as uint16."""
+    if _CONVERTS_HALVES:
+        return bits.view(np.float16).astype(np.float32)
+    wide = bits.astype(np.uint32)
+    return ((wide & 0x8000) << 16 | (wide & 0x7FFF) << 13).view(np.float32) * 2.0**112
+
+
+def to_half(x: Value) -> Value:
+    """Round to the nearest finite float16, and return it as uint16."""
+    x = x.at_most(65504.0).at_least(-65504.0)
+    if _CONVERTS_HALVES:
+        return x.astype(np.float16).view(np.uint16)
+    bits = x.view(np.uint32)
+    size = bits & 0x7FFFFFFF
+    normal = (size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13
+    subnormal = (size.view(np.float32) * 2.0**24).math("rint").astype(np.uint32)
+    return (subnormal.where(size < 113 << 23, normal) | bits >> 16 & 0x8000).astype(np.uint16)
