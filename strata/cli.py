@@ -112,8 +112,10 @@ def _with_local_model(config: Config) -> Config:
     if path is None:
         return config.noting("nothing is checked against the model, which is not downloaded yet")
     from stages.weights.checkpoint import open_checkpoint
+    from strata.cluster.mtp import find_mtp
 
-    return config.for_model(open_checkpoint(path).spec)
+    checkpoint = open_checkpoint(path)
+    return find_mtp(config.for_model(checkpoint.spec), checkpoint, download=False)[0]
 
 
 app.command(cls=Command)(bench)

@@ -59,7 +59,7 @@ class Actor:
         if isinstance(error, RayTaskError):
             if isinstance(error.cause, StrataError):
                 return type(error.cause)(f"{self._title}: {error.cause}")
-            return EngineError(f"{self._title}: internal error\n{error.traceback_str}")
+            return EngineError(f"{self._title}: internal error\n{error}")
         if self.pid is None:
             return EngineError(f"{self._title} could not start: {error}")
         lost = f"{self._title} was lost: process {self.pid} crashed or was killed"

@@ -9,7 +9,8 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
-from strata.cluster.plan import StageBytes, format_bytes
+from stages.messages import PAGE_TOKENS, Capacity
+from strata.cluster.fitter import StageBytes, format_bytes
 from strata.settings.report import print_line
 
 _LINE_SECONDS = 5
@@ -59,15 +60,24 @@ class LoadingBars:
             self._printed[title] = amount, time.monotonic()
 
 
-def print_stage(console: Console, stage: Mapping[str, Any], planned: StageBytes) -> None:
+def print_stage(
+    console: Console, stage: Mapping[str, Any], planned: StageBytes, capacity: Capacity
+) -> None:
     """Print what a loaded stage runs on, and where its memory went."""
     (first, last), index = stage["layers"], stage["index"]
     parts = planned._asdict() | stage["bytes"]
-    memory = ", ".join(f"{use} {format_bytes(count)}" for use, count in parts.items())
+    memory = ", ".join(
+        f"{use.replace('_', ' ')} {format_bytes(count)}" for use, count in parts.items()
+    )
+    room = (
+        f"slots {capacity.slots}, pages {capacity.pages:,} of {PAGE_TOKENS} tokens "
+        f"(+{capacity.parked_pages:,} in RAM), "
+        f"checkpoints {capacity.checkpoints} (+{capacity.parked_checkpoints} in RAM)"
+    )
     print_line(
         console,
         f"stage {index} on {stage['device']} ({stage['device_model']}): layers {first}-{last}, "
-        f"{stage['kernels']} kernels; {memory}",
+        f"{stage['kernels']} kernels; {memory}; {room}",
     )
     if stage["notice"]:
         print_line(console, f"stage {index}: {stage['notice']}", "yellow")

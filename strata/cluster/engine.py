@@ -11,21 +11,23 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import asdict
 from rich.console import Console
 
 from stages.actor import StageActor
 from stages.link import Route
-from stages.messages import StagePlan
+from stages.messages import Capacity, StagePlan
 from stages.probe import host_memory
 from stages.weights.checkpoint import Checkpoint
 from strata.cluster import devices
 from strata.cluster.actors import Actor, gather
 from strata.cluster.client import DriverClient
 from strata.cluster.display import LoadingBars, print_stage
+from strata.cluster.fitter import Device
 from strata.cluster.local_ray import local_ray
-from strata.cluster.plan import Device, Plan, make_plan
+from strata.cluster.mtp import find_mtp
+from strata.cluster.plan import Plan, make_plan
 from strata.driver.actor import DriverActor
-from strata.driver.policy import Policy
 from strata.driver.protocol import Job, Output
 from strata.settings import Config
 
@@ -36,6 +38,7 @@ _GPU_STAGE_THREADS = 8  # they only read the model's file and its n-gram rows
 @dataclass(frozen=True)
 class Engine:
     config: Config
+    _capacity: Capacity
     _client: DriverClient
     _driver: Actor
     _stages: Sequence[Actor]
@@ -54,7 +57,7 @@ class Engine:
         actors = (self._driver, *self._stages)
         driver, *stages = await asyncio.gather(*(a.describe(_DESCRIBE_SECONDS) for a in actors))
         merged = [facts | stage for facts, stage in zip(self._facts, stages, strict=True)]
-        return {"stages": merged, "driver": driver}
+        return {"stages": merged, "driver": driver, "capacity": asdict(self._capacity)}
 
 
 @contextmanager
@@ -66,17 +69,18 @@ def start_engine(
     core_count = devices.usable_cores(cores)
     config, names, threads = _settle_devices(config.for_model(checkpoint.spec), core_count)
     placements = devices.place_stages(names, cores, threads)
+    config, block = find_mtp(config, checkpoint, download=True)
     cards = {placement.card for placement in placements} - {None}
     with local_ray(actors=len(placements) + 1, gpus=len(cards)) as folder:
         driver, stages = _start_actors(folder, placements, threads)
         measured = _measure(stages, placements)
-        plan = make_plan(checkpoint, config, measured, host_memory())
+        plan = make_plan(checkpoint, block, config, measured, host_memory())
         on_settled(plan.config)
-        _load(stages, _stage_plans(checkpoint, plan, placements, threads), plan, console)
+        _load(stages, stage_plans(checkpoint, plan, placements, threads), plan, console)
         facts = _introduce(stages, placements, measured, plan, console)
         spin = devices.may_spin(names, core_count)
         with closing(_run(driver, stages, plan, folder, spin)) as client:
-            yield Engine(plan.config, client, driver, stages, facts)
+            yield Engine(plan.config, plan.capacity, client, driver, stages, facts)
 
 
 def _settle_devices(config: Config, cores: int) -> tuple[Config, tuple[str, ...], int]:
@@ -124,7 +128,7 @@ def _measure(stages: Sequence[Actor], placements: Sequence[devices.Placement]) -
     return [Device(*each) for each in zip(names, hardware, memory, strict=True)]
 
 
-def _stage_plans(
+def stage_plans(
     checkpoint: Checkpoint, plan: Plan, placements: Sequence[devices.Placement], threads: int
 ) -> list[StagePlan]:
     settings = plan.config.settings
@@ -138,19 +142,20 @@ def _stage_plans(
             exact=settings.dtype == "float32",
             threads=threads,
             ngram_cache_rows=int(settings.ple_row_cache),
+            mtp_path=plan.mtp_path,
         )
         for placement, layers in zip(placements, plan.layers, strict=True)
     ]
 
 
 def _load(
-    stages: Sequence[Actor], stage_plans: Sequence[StagePlan], plan: Plan, console: Console
+    stages: Sequence[Actor], plans: Sequence[StagePlan], plan: Plan, console: Console
 ) -> None:
     def show_progress() -> None:
         for index, phases in enumerate(gather([stage.call("progress") for stage in stages])):
             bars.update(index, phases)
 
-    orders = zip(stages, stage_plans, plan.allowed_bytes, strict=True)
+    orders = zip(stages, plans, plan.allowed_bytes, strict=True)
     with LoadingBars(console) as bars:
         gather([stage.call("load", *order) for stage, *order in orders], show_progress)
 
@@ -176,7 +181,7 @@ def _introduce(
             "cpus": list(placements[index].cpus),
             "read_bytes_per_second": hardware.read_bytes_per_second,
         }
-        print_stage(console, fact | account, plan.stage_bytes[index])
+        print_stage(console, fact | account, plan.stage_bytes[index], plan.capacity)
         facts.append(fact)
     return facts
 
@@ -189,7 +194,6 @@ def _run(
     ring, *routes = (Route(own, onward, spin) for own, onward in pairwise([*inbound, inbound[0]]))
     client = DriverClient(ring.inbound, outputs)
     loops = [stage.call("run", route) for stage, route in zip(stages, routes, strict=True)]
-    policy = Policy(stages=len(stages))
-    for loop in (*loops, driver.call("run", plan.capacity, policy, ring, outputs)):
+    for loop in (*loops, driver.call("run", plan.capacity, plan.policy, ring, outputs)):
         loop.add_done_callback(lambda ended: client.fail(str(ended.exception())))
     return client

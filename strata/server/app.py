@@ -21,7 +21,7 @@ from strata.server.openai.common import error_body
 from strata.server.openai.completions import CompletionExchange
 from strata.server.request import ServedModel
 
-MAX_OPEN_REQUESTS = 512
+MAX_OPEN_REQUESTS = 1024  # the largest batch, and three more waiting for each of its slots
 
 _Adapter = Callable[[ServedModel, bytes], Exchange]
 

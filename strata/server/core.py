@@ -37,6 +37,8 @@ class Core:
             max_tokens=choice.max_tokens,
             sampling=choice.sampling,
             stop_tokens=choice.stop_tokens,
+            cache_prompt=choice.cache_prompt,
+            boundaries=choice.boundaries,
         )
         decoder = ReplyDecoder(
             self.model.text.tokenizer, choice.stop_tokens, choice.stop_strings, choice.phase
@@ -56,8 +58,7 @@ class Core:
             reason="length" if output.finish == "length" and not decoder.stopped else "stop",
             prompt_tokens=len(choice.prompt),
             reply_tokens=reply_tokens,
-            prompt_seconds=output.prompt_seconds,
-            decode_seconds=output.decode_seconds,
+            last_output=output,
         )
         yield Delta(choice.index, reasoning, content, samples, offsets, ending)
 

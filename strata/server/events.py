@@ -8,14 +8,14 @@ from typing import Literal
 from msgspec import Struct
 
 from stages.messages import Sample
+from strata.driver.protocol import Output
 
 
 class Ending(Struct, frozen=True, kw_only=True):
     reason: Literal["stop", "length"]
     prompt_tokens: int
     reply_tokens: int
-    prompt_seconds: float
-    decode_seconds: float  # from the first token to the last
+    last_output: Output  # it holds the job's times and totals
 
 
 class Delta(Struct, frozen=True):
@@ -43,22 +43,24 @@ def join_deltas(deltas: Sequence[Delta]) -> Delta:
 
 def timings(endings: Sequence[Ending]) -> dict[str, float]:
     """The work behind some replies, summed, under llama.cpp's names."""
-    prompt_tokens = sum(ending.prompt_tokens for ending in endings)
+    outputs = [ending.last_output for ending in endings]
+    cached_tokens = sum(output.cached_tokens for output in outputs)
+    computed_tokens = sum(ending.prompt_tokens for ending in endings) - cached_tokens
     reply_tokens = sum(ending.reply_tokens for ending in endings)
-    prompt_seconds = sum(ending.prompt_seconds for ending in endings)
-    decode_seconds = sum(ending.decode_seconds for ending in endings)
+    prompt_seconds = sum(output.prompt_seconds for output in outputs)
+    decode_seconds = sum(output.decode_seconds for output in outputs)
     # A reply's first token comes out of the prompt's time.
     decoded_tokens = reply_tokens - len(endings)
     return {
-        "cache_n": 0,
-        "prompt_n": prompt_tokens,
+        "cache_n": cached_tokens,
+        "prompt_n": computed_tokens,
         "prompt_ms": prompt_seconds * 1e3,
-        "prompt_per_second": prompt_tokens / prompt_seconds if prompt_seconds else 0.0,
+        "prompt_per_second": computed_tokens / prompt_seconds if prompt_seconds else 0.0,
         "predicted_n": reply_tokens,
         "predicted_ms": decode_seconds * 1e3,
         "predicted_per_second": decoded_tokens / decode_seconds if decode_seconds else 0.0,
-        "draft_n": 0,
-        "draft_n_accepted": 0,
-        "guess_n": 0,
-        "guess_n_held": 0,
+        "draft_n": sum(output.drafted_tokens for output in outputs),
+        "draft_n_accepted": sum(output.accepted_tokens for output in outputs),
+        "guess_n": sum(output.guesses for output in outputs),
+        "guess_n_held": sum(output.held_guesses for output in outputs),
     }

@@ -39,6 +39,7 @@ class Request(Struct, frozen=True, kw_only=True):
     logprobs: int | None = None
     stop_strings: Sequence[str] = ()
     ignore_eos: bool = False
+    cache_prompt: bool = True
 
 
 class Choice(Struct, frozen=True, kw_only=True):
@@ -46,6 +47,8 @@ class Choice(Struct, frozen=True, kw_only=True):
 
     index: int
     prompt: list[int]
+    boundaries: list[int]
+    cache_prompt: bool
     max_tokens: int
     sampling: Sampling
     stop_tokens: frozenset[int]
@@ -70,11 +73,13 @@ class ServedModel:
         choices: list[Choice] = []
         for prompt in request.prompts:
             tokens, phase = self._tokenize(prompt)
-            room = self.context_tokens - len(tokens)
+            room, boundaries = self.context_tokens - len(tokens), self.text.turn_boundaries(tokens)
             for repeat in range(request.choices_per_prompt):
                 choice = Choice(
                     index=len(choices),
                     prompt=tokens,
+                    boundaries=boundaries,
+                    cache_prompt=request.cache_prompt,
                     max_tokens=min(request.max_tokens or room, room),
                     sampling=Sampling(**sampling, choice=repeat),
                     stop_tokens=frozenset() if request.ignore_eos else self.text.stop_tokens,

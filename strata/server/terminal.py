@@ -45,7 +45,8 @@ async def print_reply(core: Core, request: Request, console: Console) -> None:
 
 
 def _summary(work: dict[str, float]) -> str:
+    drafts = f"; drafts: {work['draft_n_accepted']} of {work['draft_n']} accepted"
     return (
         f"prompt: {work['prompt_n']} tokens, {work['prompt_per_second']:.1f} tokens/s; "
         f"reply: {work['predicted_n']} tokens, {work['predicted_per_second']:.1f} tokens/s"
-    )
+    ) + (drafts if work["draft_n"] else "")

@@ -31,6 +31,12 @@ class Config:
         draft.settle(name, value, reason)
         return self.ruled(draft)
 
+    def drop(self, name: str, off: Any, reason: str) -> Config:
+        """Switches a setting off, which is an adjustment if it was given at all, even bare."""
+        draft = self._draft()
+        draft.drop(name, off, reason)
+        return self.ruled(draft)
+
     def for_model(self, spec: ModelSpec) -> Config:
         """Adds what the model's header says: its layers, its context and its n-gram table."""
         return self.ruled(replace(self._draft(), spec=spec))
@@ -88,4 +94,7 @@ class Config:
         return msgspec.json.decode(msgspec.json.encode(body))  # tuples become lists
 
     def _reason(self, name: str) -> str | None:
-        return "; ".join(str(c.reason) for c in self.adjustments if c.name == name) or None
+        """Why it differs from what was asked, or from a default that is more than "auto"."""
+        fixed = self.requests[name].value != FLAGS[name].blank
+        changes = (c for c in self.changes if c.name == name and (fixed or c.adjustment))
+        return "; ".join(change.reason for change in changes if change.reason) or None

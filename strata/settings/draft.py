@@ -9,7 +9,7 @@ from typing import Any, Literal
 from msgspec import structs
 
 from stages.weights.spec import ModelSpec
-from strata.settings.kinds import Switch, as_text
+from strata.settings.kinds import AUTO, Switch, as_text
 from strata.settings.table import FLAGS, Settings
 
 Source = Literal["argv", "environment", "config file", "default"]
@@ -51,6 +51,14 @@ class Draft:
     def __getitem__(self, name: str) -> Any:
         return getattr(self.settings, FLAGS[name].field)
 
+    @property
+    def stages(self) -> int | None:
+        """How many there are, once the devices or the split tell."""
+        devices, split = self.settings.devices, self.settings.layer_split
+        if devices != AUTO:
+            return len(devices)
+        return None if split == AUTO else len(split) + 1
+
     def given(self, name: str) -> bool:
         return self.requests[name].source != "default"
 
@@ -64,6 +72,10 @@ class Draft:
             self.adjust(name, value, reason)
         else:
             self._change(name, value, reason, adjustment=False)
+
+    def drop(self, name: str, off: Any, reason: str) -> None:
+        """Switches off a setting that has no effect. A default that does not apply is no fault."""
+        self._change(name, off, reason, adjustment=self.given(name))
 
     def _change(self, name: str, value: Any, reason: str | None, *, adjustment: bool) -> None:
         flag = FLAGS[name]

@@ -75,6 +75,8 @@ def _converted_notice(draft: Draft, name: str) -> str:
     remedy = "download the GGUF that it was made from, and name that instead"
     if name == "pack" and draft["model"]:
         remedy = f"the model is {draft['model']}"
+    elif name == "mtp":
+        remedy = "an MTP block in or beside the model is used, or else download its mtp-*.gguf"
     return (
         f"--{name} {draft.requests[name].value} holds no GGUF or safetensors file, and folders "
         f"converted for the C++ engine are not read; {remedy}"

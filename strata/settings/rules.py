@@ -6,6 +6,7 @@ They run in order, and again whenever a value is settled, so a second run must c
 from collections.abc import Callable
 from ipaddress import ip_address
 
+from strata.settings import schedule_rules
 from strata.settings.draft import Draft
 from strata.settings.errors import SettingsError
 from strata.settings.kinds import AUTO, as_text
@@ -13,18 +14,6 @@ from strata.settings.table import FLAGS
 
 # Settings that are held at their default, which is their off value, and the feature they wait for.
 LACKING = {
-    "pipeline-windows": "overlapping windows",
-    "batch": "batches",
-    "batch-groups": "batches",
-    "batch-mtp": "batches",
-    "prompt-cache": "prefix reuse",
-    "spec": "drafts",
-    "spec-policy": "drafts",
-    "spec-min-p": "drafts",
-    "mtp": "drafts",
-    "mtp-max-t": "drafts",
-    "suffix-draft": "drafts",
-    "lookup-chain": "drafts",
     "expert-cache": "the expert cache",
     "pcie-frac": "the expert cache",
     "resident-experts": "the expert cache",
@@ -45,11 +34,9 @@ def clamp_to_ranges(draft: Draft) -> None:
 
 
 def switch_off_lacking(draft: Draft) -> None:
-    """A setting whose feature this version lacks is switched off, and so is --kv int8."""
+    """A setting whose feature this version lacks is switched off."""
     for name, feature in LACKING.items():
         draft.adjust(name, FLAGS[name].default, f"not available (this version lacks {feature})")
-    if draft.settings.kv == "int8":
-        draft.adjust("kv", "fp16", "not available (this version lacks 8-bit KV)")
 
 
 def choose_precision(draft: Draft) -> None:
@@ -147,6 +134,7 @@ RULES: tuple[Callable[[Draft], None], ...] = (
     choose_precision,
     match_split_to_devices,
     match_stages_to_layers,
+    *schedule_rules.RULES,
     fit_context,
     fit_row_cache,
     drop_vram_bounds,

@@ -16,11 +16,11 @@ CPP_VARIABLES = {
     "STRATA_PIPELINE_ADAPT_ASYNC": "without effect: this version lacks the expert cache",
     "STRATA_ADAPT_LAG": "without effect: this version lacks the expert cache",
     "STRATA_EXCHANGE_ROTATE": "without effect: this version lacks the expert cache",
-    "STRATA_SPEC_COUPLED": "without effect: this version lacks drafts",
-    "STRATA_SPEC_GUMBEL": "without effect: this version lacks drafts",
-    "STRATA_SPEC_PROB": "without effect: this version lacks drafts",
+    "STRATA_SPEC_COUPLED": "always on: the drafter samples with the verifier's noise",
+    "STRATA_SPEC_GUMBEL": "always on: every token is sampled with Gumbel noise, drafts included",
+    "STRATA_SPEC_PROB": "without effect: a draft passes if it is the token that was sampled",
     "STRATA_PF_FUSED": "always on: the fast GPU kernels run a prompt's experts on tensor cores",
-    "STRATA_DF_BRANCH": "without effect: a window's kernels run on one stream",
+    "STRATA_DF_BRANCH": "always on: a layer's independent projections share one launch",
 }
 VARIABLES = {f"STRATA_{name.upper().replace('-', '_')}": flag for name, flag in SPELLINGS.items()}
 NEGATIONS = {f"no-{name}": f for name, f in SPELLINGS.items() if isinstance(f.kind, Switch)}

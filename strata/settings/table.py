@@ -144,42 +144,65 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     # Scheduling
     pipeline_windows: Annotated[
-        int,
-        Flag(Whole(0, 2), "0: stages take turns. 1: prompt chunks overlap. 2: decode windows too."),
-    ] = 0
-    batch: Annotated[int, Flag(Whole(1, 256), "Conversations decoded together.")] = 1
+        int | Auto,
+        Flag(
+            Whole(0, 2, auto=True),
+            "0: stages take turns. 1: prompt chunks overlap. 2: decode windows too. "
+            "auto: the most that has an effect.",
+        ),
+    ] = AUTO
+    batch: Annotated[
+        int | Auto,
+        Flag(Whole(1, 256, auto=True), "Conversations decoded together. auto: from free memory."),
+    ] = AUTO
     batch_groups: Annotated[
         int | Auto,
-        Flag(Whole(1, auto=True), "Groups of slots that move through the stages side by side."),
-    ] = 1
-    prompt_cache: Annotated[int, Flag(Whole(0), "Checkpoints kept for prefix reuse. 0: off.")] = 0
+        Flag(
+            Whole(1, auto=True),
+            "Groups of slots that move through the stages side by side. auto: one a stage.",
+        ),
+    ] = AUTO
+    prompt_cache: Annotated[
+        int | Auto,
+        Flag(Whole(0, auto=True), "Checkpoints kept for prefix reuse. 0: off. auto: up to 32."),
+    ] = AUTO
 
     # Drafts
     spec: Annotated[
         int,
         Flag(Whole(2, 8, zero=True), "Rows in a window, one more than the drafts. 0: no drafts."),
-    ] = 0
+    ] = 4
     spec_policy: Annotated[
         str,
         Flag(Choice(AUTO, "always"), "always: draft every row and make every guess, at any cost."),
     ] = AUTO
     spec_min_p: Annotated[
-        float, Flag(Number(0, 1), "Stop drafting below this drafter probability.")
+        float, Flag(Number(0, 1), "Stop drafting below this probability from the MTP block.")
     ] = 0.0
     mtp: Annotated[
         str | None,
-        Flag(Text(bare=AUTO), "File or folder with the MTP weights. Bare: beside the model."),
-    ] = None
+        Flag(
+            Text(bare=AUTO),
+            "File or folder with the MTP block, for a model that lacks it. "
+            "Absent or bare: found beside the model, or fetched with it.",
+        ),
+    ] = AUTO
     mtp_max_t: Annotated[
         int, Flag(Whole(0, 8), "Row limit for MTP windows alone. 0 follows --spec.")
     ] = 0
     suffix_draft: Annotated[
         int, Flag(Whole(0), "Draft by copying earlier text: the shortest match. 0: off.")
-    ] = 0
+    ] = 3
     lookup_chain: Annotated[
-        int, Flag(Whole(0, 7), "Copied tokens after the MTP drafts, on top of --spec's rows.")
-    ] = 0
-    batch_mtp: Annotated[bool, Flag(Switch(), "Drafts for every slot in a batch.")] = False
+        int, Flag(Whole(0, 7), "Copied tokens after the other drafts, on top of --spec's rows.")
+    ] = 3
+    batch_mtp: Annotated[
+        bool,
+        Flag(
+            Switch(),
+            "Drafts for every slot in a batch. Off: only a lone conversation drafts, by lookup.",
+        ),
+    ] = True
 
     # Experts
     expert_cache: Annotated[

@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import msgspec
 import tokenizers
 
 from stages.errors import ModelError
+from strata.text.errors import RequestError
 from strata.text.gguf_tokenizer import tokenizer_from_gguf
 from strata.text.sampling import check_sampling
 from strata.text.template import ChatTemplate
@@ -20,6 +22,7 @@ from strata.text.tokenizer import Tokenizer
 
 # A GGUF keeps only one of a model's end tokens under `eos_token_id`.
 _END_TOKEN_NAMES = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>")
+_PROBE = "Where does this turn end?"
 _GGUF_ROLES = {
     "bos_token": "bos",
     "eos_token": "eos",
@@ -41,6 +44,28 @@ class TextModel:
     template: ChatTemplate | None
     stop_tokens: frozenset[int]
     sampling: Mapping[str, Any]
+
+    def turn_boundaries(self, tokens: list[int]) -> list[int]:
+        """Return the lengths of the prefixes that end where a turn starts.
+
+        The last one leaves out the opening of the reply, which a template may write differently
+        once the reply is history, as when it drops the thinking.
+        """
+        start = self._turn_start
+        return [offset for offset, token in enumerate(tokens) if token == start and offset]
+
+    @cached_property
+    def _turn_start(self) -> int | None:
+        """The first control token after a user's words that is not there to end them."""
+        if not (self.tokenizer and self.template):
+            return None
+        try:
+            text = self.template.render([{"role": "user", "content": _PROBE}], {})
+        except RequestError:
+            return None
+        openers = self.tokenizer.control_tokens - self.stop_tokens
+        tail = self.tokenizer.encode(text.rpartition(_PROBE)[2])
+        return next((token for token in tail if token in openers), None)
 
 
 @contextmanager

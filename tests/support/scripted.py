@@ -17,6 +17,7 @@ class ScriptedEngine:
     config: object
     script: list = field(default_factory=list)
     window: int = 1  # tokens in each output
+    totals: dict = field(default_factory=dict)  # in each output
     failure: str | None = None
     jobs: list = field(default_factory=list)
     running: int = 0
@@ -41,7 +42,7 @@ class ScriptedEngine:
                 if finish or len(samples) == self.window:
                     await asyncio.sleep(0)
                     seconds = {"prompt_seconds": 0.5, "decode_seconds": (count - 1) / 100}
-                    yield Output(id=job.id, samples=samples, finish=finish, **seconds)
+                    yield Output(id=job.id, samples=samples, finish=finish, **seconds | self.totals)
                     samples = []
                 if finish:
                     return

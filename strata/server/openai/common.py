@@ -25,7 +25,6 @@ UNREAD: Unread = {
     # These change no answer.
     **dict.fromkeys(("model", "user", "metadata", "store", "service_tier", "safety_identifier")),
     **dict.fromkeys(("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention")),
-    "cache_prompt": (True, False),  # no prompt is cached, so either holds
     "response_format": ({"type": "text"},),
     "echo": (False,),
     "best_of": (1,),
@@ -49,6 +48,7 @@ class Body(SamplingOptions, frozen=True, kw_only=True):
     logit_bias: Mapping[int, Annotated[float, Meta(ge=-100, le=100)]] = {}
     stop: str | tuple[str, ...] = ()
     ignore_eos: bool = False
+    cache_prompt: bool = True
     return_token_ids: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -88,6 +88,7 @@ class OpenAIExchange(ABC):
             logprobs=logprobs,
             stop_strings=[body.stop] if isinstance(body.stop, str) else body.stop,
             ignore_eos=body.ignore_eos,
+            cache_prompt=body.cache_prompt,
         )
         self.choices = model.prepare(request)
         self.streamed = body.stream
@@ -95,7 +96,7 @@ class OpenAIExchange(ABC):
         self._tokenizer = model.text.tokenizer
         self._with_logprobs = logprobs is not None
         self._with_token_ids = body.return_token_ids or self._tokenizer is None
-        self._endings: list[Ending] = []
+        self._endings: dict[int, Ending] = {}  # by choice
         self._head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "object": self.chunk_object if self.streamed else self.whole_object,
@@ -111,7 +112,7 @@ class OpenAIExchange(ABC):
     def _logprobs(self, delta: Delta) -> dict[str, Any]: ...
 
     def whole(self, replies: list[Delta]) -> dict[str, Any]:
-        self._endings = [reply.ending for reply in replies if reply.ending]
+        self._endings = {reply.choice: reply.ending for reply in replies if reply.ending}
         return {**self._head, "choices": [self._choice(r) for r in replies], **self._totals()}
 
     def opening(self) -> bytes:
@@ -120,9 +121,9 @@ class OpenAIExchange(ABC):
     def events(self, delta: Delta) -> bytes:
         totals = {}
         if delta.ending:
-            self._endings.append(delta.ending)
+            self._endings[delta.choice] = delta.ending
             if len(self._endings) == len(self.choices):
-                totals = {"timings": timings(self._endings)}
+                totals = {"timings": self._totals()["timings"]}
         return self._chunk([self._choice(delta)], **totals)
 
     def closing(self) -> bytes:
@@ -149,16 +150,18 @@ class OpenAIExchange(ABC):
         return choice
 
     def _totals(self) -> dict[str, Any]:
-        prompt_tokens = sum(len(choice.prompt) for choice in self.choices[:: self._body.n])
-        reply_tokens = sum(ending.reply_tokens for ending in self._endings)
-        work = timings(self._endings)
+        endings = [self._endings[choice.index] for choice in self.choices]
+        firsts = endings[:: self._body.n]  # usage counts a prompt once, however many replies it has
+        prompt_tokens = sum(ending.prompt_tokens for ending in firsts)
+        cached_tokens = sum(ending.last_output.cached_tokens for ending in firsts)
+        reply_tokens = sum(ending.reply_tokens for ending in endings)
         usage = {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": reply_tokens,
             "total_tokens": prompt_tokens + reply_tokens,
-            "prompt_tokens_details": {"cached_tokens": work["cache_n"]},
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
         }
-        return {"usage": usage, "timings": work}
+        return {"usage": usage, "timings": timings(endings)}
 
     def _bytes_of(self, token: int) -> bytes:
         return self._tokenizer.bytes_of(token) if self._tokenizer else b""

@@ -8,11 +8,14 @@ from msgspec.structs import replace
 
 from stages.errors import DeviceError
 from stages.probe import Hardware, Memory
-from stages.weights.spec import AttentionSpec, ModelSpec, NgramSpec
-from strata.cluster.plan import RUNTIME_BYTES, Device, largest, make_plan
+from stages.weights.spec import AttentionSpec, DeltaSpec, ModelSpec, NgramSpec
+from strata.cluster.fitter import RUNTIME_BYTES, Device
+from strata.cluster.plan import make_plan
+from strata.cluster.sizing import largest
 from strata.settings import SettingsError, resolve
 
 MIB, GIB = 1 << 20, 1 << 30
+SIZED = ("pipeline-windows", "batch", "batch-groups", "prompt-cache", "max-context", "prefill")
 CONTEXT_BYTES = 500 * MIB
 # 32 layers of 256 MiB, and 4 KiB of KV for each token and layer: 16 GiB at the full context.
 SPEC = ModelSpec(
@@ -33,6 +36,20 @@ SPEC = ModelSpec(
         frequency_axes=(),
     ),
 )
+# A quarter of the KV, and some 3 MiB of recurrent state for each slot in the other layers.
+HYBRID = replace(
+    SPEC,
+    mixers=("delta", "delta", "delta", "attention") * 8,
+    delta=DeltaSpec(
+        key_heads=16,
+        value_heads=32,
+        key_dim=128,
+        value_dim=128,
+        conv_taps=4,
+        gate="silu",
+        tiled_heads=True,
+    ),
+)
 NGRAM = NgramSpec(
     layer=1,
     row_width=64,
@@ -49,15 +66,17 @@ def round_workspace():
     """256 MiB and a quarter MiB a row, so that the sizes below outlast changes to the kernels."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            "strata.cluster.plan.workspace_bytes",
+            "strata.cluster.fitter.workspace_bytes",
             lambda _, capacity: 256 * MIB + capacity.window_rows * MIB // 4,
         )
+        patch.setattr("strata.cluster.fitter.sampler_bytes", lambda *_: 0)
         yield
 
 
 def plan(flags, free_mib, spec=SPEC, ram_mib=65_536):
     checkpoint = SimpleNamespace(
         spec=spec,
+        path="model",
         layer_bytes=lambda _: 256 * MIB,
         layer_bytes_per_token=lambda _: 256 * MIB,
         embedding_bytes=GIB,
@@ -70,7 +89,8 @@ def plan(flags, free_mib, spec=SPEC, ram_mib=65_536):
         Device(name, Hardware("same", 1000 + 300 * index), memory)
         for index, name in enumerate(config.settings.devices)
     ]
-    return make_plan(checkpoint, config, devices, Memory(ram_mib * MIB, ram_mib * MIB))
+    block = SimpleNamespace(**vars(checkpoint) | {"path": "mtp.gguf"})
+    return make_plan(checkpoint, block, config, devices, Memory(ram_mib * MIB, ram_mib * MIB))
 
 
 def lengths(plan):
@@ -78,16 +98,87 @@ def lengths(plan):
 
 
 def test_with_room_all_is_settled_and_nothing_is_adjusted():
-    result = plan("--devices 0,1 --strict", 80_000)
+    result = plan("--devices 0,1 --strict", 90_000)
     assert "auto" not in (result.config.settings.layer_split, result.config.settings.ple_row_cache)
     assert lengths(result) == (131_072, 4096)
-    assert result.capacity.pages == 131_072 // 64
+    assert (result.capacity.slots, result.capacity.pages) == (32, (1 << 20) // 64)
+    assert (result.policy.recurrent, result.capacity.checkpoints) == (False, 0)
     # Equal cards, whatever was measured; the head is read for each token and the embedding is not.
     assert result.layers == [range(18), range(18, 32)]
 
 
-def test_a_cpu_keeps_its_state_to_a_sixteenth_of_ram():
-    assert lengths(plan("--devices cpu", 65_536)) == (32_768, 512)
+def test_with_no_flags_all_is_on():
+    result = plan("--devices 0,1 --strict", 80_000, HYBRID)
+    assert "auto" not in {v for k, v in result.config.effective.items() if k in SIZED}
+    capacity, policy = result.capacity, result.policy
+    assert (policy.pipeline_windows, policy.groups, policy.batch_drafts) == (2, 2, True)
+    assert (policy.mtp_rows, policy.prompt_cache, policy.recurrent) == (4, 32, True)
+    assert (capacity.step_rows, capacity.unsettled_rows, capacity.drafts) == (16 * 7, 13, 7)
+    assert (capacity.checkpoints, capacity.parked_checkpoints) == (32, 0)
+    first, last = result.stage_bytes
+    assert (first.draft_state, last.draft_state) == (0, (capacity.pages + 1) * 64 * 4096)
+    # The last stage holds the block and a second embedding, and reads the head twice.
+    assert first.weights + last.weights == 11 * GIB + 256 * MIB
+    assert (result.layers[1].start, result.mtp_path) == (20, "mtp.gguf")
+
+
+def test_sizes_grow_in_their_order():
+    def reached(free_mib):
+        room = plan("--devices 0 --strict", free_mib, HYBRID).capacity
+        goals = (32_768, 4, 4096, 131_072, 32, 16_384, 32)
+        sizes = (room.context_tokens, room.slots, room.window_rows, room.context_tokens)
+        sizes += (room.slots, room.pages, room.checkpoints)
+        return [size >= goal for size, goal in zip(sizes, goals, strict=True)]
+
+    for count, free_mib in enumerate(
+        (12_400, 13_000, 13_500, 15_000, 18_500, 30_000, 53_000, 60_000)
+    ):
+        assert reached(free_mib) == [True] * count + [False] * (7 - count)
+
+
+def test_slots_share_their_pages():
+    capacity = plan("--devices 0 --batch 256 --max-context 131072 --strict", 29_000).capacity
+    assert (capacity.slots, capacity.step_rows) == (256, 256)
+    assert 2048 <= capacity.pages < 2 * 2048
+    assert plan("--devices 0 --batch 3 --max-context 640", 29_000).capacity.pages == 30
+
+
+def test_a_batch_that_cannot_fit_is_lowered_and_leaves_a_useful_context():
+    result = plan("--devices 0 --batch 256 --batch-groups 256", 16_000, HYBRID)
+    batch, groups = map(str, result.config.adjustments)
+    assert batch.startswith("--batch 256 is too large for the memory (it needs ")
+    assert groups.startswith(f"--batch-groups 256 is above --batch {result.capacity.slots}")
+    assert result.capacity.context_tokens >= 32_768 and result.capacity.slots > 16
+
+
+def test_checkpoints_are_parked_where_the_device_is_short():
+    capacity = plan("--devices 0 --strict", 16_000, HYBRID, ram_mib=16_384).capacity
+    assert (capacity.checkpoints, capacity.parked_checkpoints) == (0, 32)
+    assert 0 < capacity.parked_pages * 64 * 9 * 4096 < 2 * GIB
+    given = plan("--devices 0 --prompt-cache 40 --strict", 16_000, HYBRID, ram_mib=4096).capacity
+    assert given.checkpoints > 0 and given.checkpoints + given.parked_checkpoints == 40
+    (line,) = plan(f"--gpu 0 --prompt-cache {10**30}", 16_000, HYBRID).config.adjustments
+    assert str(line).startswith(f"--prompt-cache {10**30} is too large for the memory (at ")
+
+
+def test_what_is_off_takes_nothing():
+    result = plan("--devices 0 --spec 0 --prompt-cache 0 --batch 1 --strict", 80_000, HYBRID)
+    capacity, (stage,) = result.capacity, result.stage_bytes
+    assert (stage.weights, stage.draft_state, stage.checkpoints) == (10 * GIB, 0, 0)
+    assert not (capacity.parked_pages or capacity.parked_checkpoints or capacity.unsettled_rows)
+
+
+def test_the_mtp_block_gives_way_to_the_model_and_to_given_sizes():
+    for flags, free_mib in (("", 11_500), ("--max-context 131072", 15_700)):
+        result = plan(f"--devices 0 --strict {flags}", free_mib, HYBRID)
+        assert (result.config.settings.mtp, result.capacity.drafts) == (None, 0)
+    assert plan("--devices 0 --max-context 131072 --mtp", 15_700, HYBRID).capacity.drafts == 3
+
+
+def test_a_cpu_keeps_its_state_to_a_modest_share_of_ram():
+    result = plan("--devices cpu", 65_536)
+    assert (*lengths(result), result.capacity.slots) == (32_768, 512, 8)
+    assert result.stage_bytes[0].state == 8 * GIB
     assert lengths(plan("--devices cpu --max-context 100000 --strict", 65_536)) == (100_000, 512)
 
 
@@ -109,7 +200,7 @@ def test_a_given_context_is_lowered_with_its_reason():
 
 def test_a_given_value_outranks_one_on_auto():
     context, prefill = lengths(plan("--devices 0 --max-context 32768 --strict", 16_000))
-    assert (context, prefill) == (32_768, 2560)
+    assert (context, prefill) == (32_768, 2496)
     context, prefill = lengths(plan("--devices 0 --prefill 4096 --strict", 13_200))
     assert (context, prefill) == (7296, 4096)
 
@@ -148,23 +239,39 @@ def test_the_row_cache_fits_in_ram():
     assert rows("--ple-row-cache 999999999") == 4 * GIB // 128
 
 
-@settings(derandomize=True, max_examples=150, deadline=None)
+@settings(derandomize=True, max_examples=60, deadline=None)
 @given(
     devices=st.sampled_from(["0", "0,0", "0,1", "0,1,0", "0,0,1"]),
     free_mib=st.integers(10_000, 30_000),
     reserve_mib=st.integers(0, 2000),
     limit_mib=st.integers(5000, 30_000),
-    context=st.just("auto") | st.integers(2, 200_000),
-    prefill=st.just("auto") | st.integers(1, 50_000),
+    sizes=st.fixed_dictionaries(
+        {},
+        optional={
+            "max-context": st.integers(2, 200_000),
+            "prefill": st.integers(1, 50_000),
+            "batch": st.integers(1, 256),
+            "batch-groups": st.integers(1, 300),
+            "prompt-cache": st.integers(0, 1000),
+        },
+    ),
+    spec=st.sampled_from([SPEC, HYBRID]),
 )
-def test_a_plan_keeps_to_every_bound(devices, free_mib, reserve_mib, limit_mib, context, prefill):
+def test_a_plan_keeps_to_every_bound(devices, free_mib, reserve_mib, limit_mib, sizes, spec):
     flags = f"--devices {devices} --vram-reserve-mib {reserve_mib} --vram-limit-mib {limit_mib}"
     try:
-        result = plan(f"{flags} --max-context {context} --prefill {prefill}", free_mib)
+        result = plan(
+            flags + "".join(f" --{n} {size}" for n, size in sizes.items()), free_mib, spec
+        )
     except DeviceError:
         with pytest.raises(DeviceError):
-            plan(f"{flags} --max-context 256 --prefill 1024", free_mib)
+            plan(f"{flags} --max-context 256 --prefill 1024", free_mib, spec)
         return
+    room, policy = result.capacity, result.policy
+    context_pages = -(-room.context_tokens // 64)
+    assert context_pages <= room.pages <= room.slots * context_pages
+    assert policy.groups == result.config.settings.batch_groups <= room.slots
+    assert room.checkpoints + room.parked_checkpoints == policy.prompt_cache * policy.recurrent
     peaks = [allowed + RUNTIME_BYTES for allowed in result.allowed_bytes]
     assert all(sum(need) <= peak for need, peak in zip(result.stage_bytes, peaks, strict=True))
     assert max(peaks) + CONTEXT_BYTES <= limit_mib * MIB

@@ -20,6 +20,8 @@ THINK = {"chat_template_kwargs": {"enable_thinking": True}}
 
 def test_a_chat_reply_with_usage_and_timings(server, client):
     tokens = server.say("Hello there")
+    server.engine.totals = {"cached_tokens": 5, "drafted_tokens": 4, "accepted_tokens": 3}
+    server.engine.totals |= {"guesses": 2, "held_guesses": 1}
     reply = client.chat.completions.create(**HELLO)
     ChatCompletion.model_validate(reply.to_dict())
     prompt = server.tokenizer.encode(
@@ -30,18 +32,36 @@ def test_a_chat_reply_with_usage_and_timings(server, client):
     assert reply.choices[0].message.to_dict() == {"role": "assistant", "content": "Hello there"}
     assert reply.choices[0].finish_reason == "stop"
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(prompt), len(tokens))
-    zeros = dict.fromkeys(["cache_n", "draft_n", "draft_n_accepted", "guess_n", "guess_n_held"], 0)
+    assert reply.usage.prompt_tokens_details.cached_tokens == 5
+    counts = {"cache_n": 5, "draft_n": 4, "draft_n_accepted": 3, "guess_n": 2, "guess_n_held": 1}
     assert reply.timings == pytest.approx(
         {
-            "prompt_n": len(prompt),
+            "prompt_n": len(prompt) - 5,
             "prompt_ms": 500,
-            "prompt_per_second": 2 * len(prompt),
+            "prompt_per_second": 2 * (len(prompt) - 5),
             "predicted_n": len(tokens),
             "predicted_ms": 10 * (len(tokens) - 1),
             "predicted_per_second": 100,
-            **zeros,
+            **counts,
         }
     )
+
+
+def test_usage_counts_a_cached_prompt_once(server, client):
+    server.engine.totals = {"cached_tokens": 2}
+    reply = client.completions.create(model="any", prompt=[5, 6, 7], n=3)
+    assert (reply.usage.prompt_tokens, reply.usage.prompt_tokens_details.cached_tokens) == (3, 2)
+    assert (reply.timings["prompt_n"], reply.timings["cache_n"]) == (3, 6)
+
+
+def test_the_cache_is_told_of_turns_and_of_a_refusal(server, client):
+    client.chat.completions.create(**HELLO)
+    client.completions.create(
+        model="any", prompt=[1, 5, 1, 6, 1], extra_body={"cache_prompt": False}
+    )
+    first_turn = server.tokenizer.encode("<|im_start|>user\nHello<|im_end|>\n")
+    hints = [(job.boundaries, job.cache_prompt) for job in server.engine.jobs]
+    assert hints == [([len(first_turn)], True), ([2, 4], False)]
 
 
 @pytest.mark.parametrize("window", [1, 3, 100])
@@ -80,11 +100,14 @@ def test_completions_leave_thinking_tags_alone(server, client):
     assert Completion.model_validate(reply.to_dict()).choices[0].text == "<think>\na</think>"
 
 
-@pytest.mark.parametrize("window", [1, 4])
+@pytest.mark.parametrize("window", [1, 2, 3, 4, 7])
 def test_a_stop_string_ends_the_job(server, client, window):
     server.engine.script = [*server.tokenizer.encode("4, 5, 6, 7, 8, 9, 10"), HANG]
     server.engine.window = window
-    reply = client.completions.create(**PLAIN, stop=["9", ", 6, 7"])
+    reply = client.completions.create(
+        **PLAIN, stop=["9", ", 6, 7"], extra_body={"return_token_ids": True}
+    )
+    assert reply.choices[0].token_ids == server.tokenizer.encode("4, 5, 6, 7")
     assert (reply.choices[0].text, reply.choices[0].finish_reason) == ("4, 5", "stop")
     assert reply.usage.completion_tokens == len(server.tokenizer.encode("4, 5, 6, 7"))
     assert server.engine.running == 0

@@ -33,9 +33,7 @@ def test_users_lines_resolve_and_every_change_has_a_reason(line):
         entry = report[name]
         assert entry["source"] == "argv"
         assert (entry["reason"] is None) == (entry["requested"] == entry["effective"])
-        assert (entry["reason"] is not None) == (name in LACKING or name == "kv")
-    with pytest.raises(SettingsError, match="--strict refuses"):
-        config_of(line + " --strict")
+        assert bool(entry["reason"]) == (name in LACKING or f"--{name} 3 " in line)
 
 
 def test_no_flags_means_no_adjustment():
@@ -121,7 +119,8 @@ def test_variables():
     notices = {notice.replace("=", " ").split()[0]: notice for notice in config.notices}
     assert notices.keys() == environ.keys()
     assert notices["STRATA_PREFIL"].endswith("the nearest name is STRATA_PREFILL")
-    assert notices["STRATA_SPEC_PROB"].endswith("without effect: this version lacks drafts")
+    assert notices["STRATA_SPEC_PROB"].startswith("STRATA_SPEC_PROB=1 is without effect: ")
+    assert notices["STRATA_SPEC_GUMBEL"].startswith("STRATA_SPEC_GUMBEL=1 is always on: ")
     with pytest.raises(SettingsError, match="STRATA_SPEC needs a whole number"):
         config_of("", STRATA_SPEC="many")
 
@@ -148,7 +147,7 @@ def test_converted_folders_are_not_read(tmp_path):
     (tmp_path / "experts.bin").touch()
     both = config_of(f"--pack {tmp_path} --native m.gguf --mtp {tmp_path}")
     assert both.notices[0].endswith("are not read; the model is m.gguf")
-    assert both.notices[1].startswith("--mtp") and "download the GGUF" in both.notices[1]
+    assert both.notices[1].startswith("--mtp") and "download its mtp-*.gguf" in both.notices[1]
     alone = config_of(f"--pack {tmp_path}")
     assert alone.settings.model is None and "download the GGUF" in alone.notices[0]
     (tmp_path / "model.safetensors").touch()

@@ -1,7 +1,9 @@
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from msgspec import structs
 
-from stages.weights.spec import AttentionSpec, ModelSpec, NgramSpec
+from stages.weights.spec import AttentionSpec, DeltaSpec, ModelSpec, NgramSpec
 from strata.settings import SettingsError, resolve
 from strata.settings.rules import LACKING
 from strata.settings.table import FLAGS, SAMPLING
@@ -25,6 +27,22 @@ SPEC = ModelSpec(
         frequency_axes=(),
     ),
 )
+HYBRID = structs.replace(
+    SPEC,
+    delta=DeltaSpec(
+        key_heads=1,
+        value_heads=1,
+        key_dim=8,
+        value_dim=8,
+        conv_taps=4,
+        gate="silu",
+        tiled_heads=True,
+    ),
+)
+SCHEDULING = {
+    name: st.integers(0, 3)
+    for name in ("pipeline-windows", "batch", "batch-groups", "spec", "mtp-max-t", "suffix-draft")
+} | {"batch-mtp": st.booleans(), "mtp": st.just("x"), "devices": st.sampled_from(["0", "0,1"])}
 
 
 def config_of(line):
@@ -57,17 +75,17 @@ def test_a_clamp_comes_first_and_has_its_own_line(line):
 
 
 def test_a_setting_collects_its_reasons():
-    assert config_of("--pipeline-windows 3").to_json()["settings"]["pipeline-windows"] == {
+    assert config_of("--pipeline-windows 3 --gpu 0").to_json()["settings"]["pipeline-windows"] == {
         "requested": 3,
         "effective": 0,
         "source": "argv",
-        "reason": "above the maximum 2; not available (this version lacks overlapping windows)",
+        "reason": "above the maximum 2; without effect on one stage",
     }
 
 
 @pytest.mark.parametrize("name", LACKING)
 def test_a_lacking_feature_is_never_on(name):
-    value = {"spec-policy": "always", "vision": "auto", "expert-cache": "auto"}.get(name, "2")
+    value = {"vision": "auto", "expert-cache": "auto"}.get(name, "2")
     config = config_of(f"--{name}" if FLAGS[name].kind.bare is True else f"--{name} {value}")
     assert config.effective[name] == FLAGS[name].default
     assert f"this version lacks {LACKING[name]}" in lines(config)[-1]
@@ -79,7 +97,8 @@ def test_a_lacking_feature_is_never_on(name):
         ("", "float16", "fp16", []),
         ("--dtype auto --kv auto", "float16", "fp16", []),
         ("--dtype bfloat16 --kv fp16", "float16", "fp16", ["dtype"]),
-        ("--kv int8", "float16", "fp16", ["kv"]),
+        ("--kv int8", "float16", "int8", []),
+        ("--dtype float32 --kv int8", "float32", "float32", ["kv"]),
         ("--dtype float32", "float32", "float32", []),
         ("--dtype float32 --kv fp16", "float32", "float32", ["kv"]),
     ],
@@ -88,6 +107,72 @@ def test_precision(line, dtype, kv, adjusted):
     config = config_of(line).for_model(SPEC)
     assert (config.settings.dtype, config.settings.kv) == (dtype, kv)
     assert [change.name for change in config.adjustments] == adjusted
+
+
+@pytest.mark.parametrize(
+    ("others", "line"),
+    [
+        ("--gpu 0", "--pipeline-windows 1 is without effect on one stage, using 0"),
+        (
+            "--spec 0",
+            "--pipeline-windows 2 is above 1, and under --spec 0 nothing can guess, using 1",
+        ),
+        ("--batch 3", "--batch-groups 4 is above --batch 3, using 3"),
+        ("--batch 1", "--batch-mtp is without effect on one slot, using off"),
+        ("--spec 3", "--mtp-max-t 4 is above --spec 3, using 3"),
+        ("--spec 0", "--mtp-max-t 4 is without effect under --spec 0, using 0"),
+        ("--spec 0", "--mtp auto is without effect under --spec 0, using none"),
+        ("--spec 0", "--spec-policy always is without effect under --spec 0, using auto"),
+        ("--spec 0", "--suffix-draft 3 is without effect under --spec 0, using 0"),
+        ("--spec 0", "--lookup-chain 1 is without effect under --spec 0, using 0"),
+        ("--spec 0", "--batch-mtp is without effect under --spec 0, using off"),
+        ("--no-batch-mtp", "--spec-min-p 0.5 is without effect with no MTP block, using 0"),
+        (
+            "--no-batch-mtp --suffix-draft 0",
+            "--spec 4 is without effect with no MTP block and --suffix-draft 0, using 0",
+        ),
+        (
+            "--mtp-max-t 1 --gpu 0",
+            "--mtp x is without effect under --mtp-max-t 1, which leaves no row for a draft, "
+            "using none",
+        ),
+    ],
+)
+def test_a_value_without_effect_gets_one_line_and_a_default_none(others, line):
+    assert lines(config_of(f"{others} {line.partition(' is ')[0]}").for_model(HYBRID)) == [line]
+    assert not config_of(f"{others} --strict").for_model(HYBRID).adjustments
+
+
+@pytest.mark.parametrize(
+    ("line", "windows", "groups"),
+    [
+        ("", "auto", "auto"),
+        ("--gpu 0 --batch 8", 0, 1),
+        ("--layer-split 1,2 --batch 8", 2, 3),
+        ("--gpu 0,1,2 --batch 2 --spec 0", 1, 2),
+    ],
+)
+def test_windows_and_groups_follow_the_stages(line, windows, groups):
+    settings = config_of(f"{line} --strict").settings
+    assert (settings.pipeline_windows, settings.batch_groups) == (windows, groups)
+
+
+def test_a_family_without_an_mtp_block_drafts_by_lookup():
+    settings = config_of("--strict").for_model(SPEC).settings
+    assert (settings.mtp, settings.spec, settings.suffix_draft) == (None, 4, 3)
+    assert lines(config_of("--mtp x").for_model(SPEC)) == [
+        "--mtp x is without effect on test models, which draft by lookup alone, using none"
+    ]
+
+
+@settings(derandomize=True, max_examples=200, deadline=None, database=None)
+@given(st.fixed_dictionaries({}, optional=SCHEDULING), st.sampled_from([SPEC, HYBRID]))
+def test_the_rules_come_to_rest_in_one_run(values, spec):
+    config = resolve([f"--{name}={value}" for name, value in values.items()], {})
+    assert config.settle("port", 8080) == config
+    config = config.for_model(spec)
+    assert config.for_model(spec) == config
+    assert all(change.name in values for change in config.adjustments)
 
 
 def test_filling_in_is_not_an_adjustment():

@@ -27,6 +27,24 @@ def test_folder_and_gguf_say_the_same(shared, name):
             assert model.template.render(chat["messages"], variables) == chat["text"]
 
 
+def test_the_last_boundary_outlasts_dropped_thinking(shared):
+    model = text_model_from_folder(shared / "test-models" / "tiny-qwen3.6" / "hf")
+    reply = {"role": "assistant", "reasoning_content": "Hm", "content": "Hi"}
+    first, second = (
+        model.tokenizer.encode(model.template.render(messages, {"enable_thinking": True}))
+        for messages in (HELLO, [*HELLO, reply, *HELLO])
+    )
+    (boundary,) = model.turn_boundaries(first)
+    assert first[:boundary] == second[:boundary] and first != second[: len(first)]
+    assert model.turn_boundaries(second)[0] == boundary
+
+
+@pytest.mark.parametrize("template", ["{{ messages[0].content }}", "{{ raise_exception('no') }}"])
+def test_a_template_without_a_turn_token_gives_no_boundaries(folder, template):
+    (folder / "chat_template.jinja").write_text(template)
+    assert text_model_from_folder(folder).turn_boundaries([5, 0, 1, 2]) == []
+
+
 def test_stop_tokens_come_from_every_file(folder):
     (folder / "config.json").write_text('{"text_config": {"eos_token_id": [7, 8]}}')
     assert text_model_from_folder(folder).stop_tokens == {END_OF_TEXT, TURN_END, 7, 8}

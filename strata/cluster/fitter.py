@@ -1,0 +1,236 @@
+"""What a model takes at given sizes, and whether its devices hold that. Headers are enough."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from stages.messages import MAX_STEP_ROWS, STEP_ROWS, Capacity
+from stages.probe import Hardware, Memory
+from stages.state.sizes import parked_bytes, sampler_bytes, state_bytes, workspace_bytes
+from stages.weights.checkpoint import Checkpoint
+from stages.weights.spec import ModelSpec
+from strata.cluster import split as splits
+from strata.cluster.split import Budget, Costs, Split
+from strata.driver.pages import pages_for
+from strata.driver.policy import Policy
+from strata.settings import Settings
+
+MIB = 1 << 20
+RUNTIME_BYTES = 256 * MIB  # what torch's allocator does not see: compiled kernels and graphs
+MARGIN_SHARE = 32
+SLOT_TOKENS = 256  # a slot without this much KV to its name could only wait
+
+
+class Device(NamedTuple):
+    memory_name: str
+    hardware: Hardware
+    memory: Memory
+
+
+class StageBytes(NamedTuple):
+    weights: int
+    state: int
+    draft_state: int
+    checkpoints: int
+    workspace: int
+    runtime: int
+
+
+class Sizes(NamedTuple):
+    """What a plan may trade against each other."""
+
+    context: int
+    rows: int
+    slots: int = 1
+    pages: int = 0  # raised to hold a whole context
+    checkpoints: int = 0  # on the devices
+
+
+def format_bytes(count: int) -> str:
+    return f"{count / MIB:,.0f} MiB" if count < 1 << 30 else f"{count / (1 << 30):,.2f} GiB"
+
+
+def budgets_of(devices: Sequence[Device], reserve_mib: int, limit_mib: int | None) -> list[Budget]:
+    budgets = []
+    for name, hardware, memory in devices:
+        shared = own = min(d.memory.free_bytes for d in devices if d.memory_name == name)
+        if name != "cpu":
+            shared = own = max(0, shared - reserve_mib * MIB)
+            if limit_mib is not None:
+                own = min(shared, max(0, limit_mib * MIB - memory.context_bytes))
+        # Equal devices count as equally fast, so that noise does not move the split between starts.
+        alike = (device.hardware for device in devices if device.hardware.model == hardware.model)
+        budgets.append(Budget(name, shared, own, max(h.read_bytes_per_second for h in alike)))
+    return budgets
+
+
+def policy_of(settings: Settings, spec: ModelSpec, sizes: Sizes) -> Policy:
+    """The devices and the MTP block are settled. A prompt cache still to be sized counts as off."""
+    stages = len(settings.devices)
+    groups = stages if settings.batch_groups == "auto" else settings.batch_groups
+    return Policy(
+        stages=stages,
+        pipeline_windows=int(settings.pipeline_windows),
+        groups=min(groups, sizes.slots),
+        spec_rows=settings.spec,
+        mtp_rows=(settings.mtp_max_t or settings.spec) if settings.mtp else 0,
+        min_draft_probability=settings.spec_min_p,
+        suffix_tokens=settings.suffix_draft,
+        lookup_chain=settings.lookup_chain,
+        always=settings.spec_policy == "always",
+        batch_drafts=settings.batch_mtp,
+        prompt_cache=0 if settings.prompt_cache == "auto" else settings.prompt_cache,
+        recurrent=bool(spec.delta or spec.ngram or spec.attention.indexer),
+    )
+
+
+class Fitter:
+    """Answers whether some sizes fit, and with which split. `block` is the MTP block."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        block: Checkpoint | None,
+        settings: Settings,
+        budgets: list[Budget],
+    ) -> None:
+        self._spec = spec = checkpoint.spec
+        self._settings, self._budgets, self._exact = settings, budgets, settings.dtype == "float32"
+        self._layers = layers = range(spec.layers)
+        self._draft_layers = [spec.layers] if block else []
+        self._weight_bytes = [checkpoint.layer_bytes(layer) for layer in layers]
+        self._read_bytes = tuple(checkpoint.layer_bytes_per_token(layer) for layer in layers)
+        # What the first and last stages hold beside their layers. A tied head is the embedding.
+        self._end_bytes = [0] * len(budgets)
+        self._end_bytes[-1] = self._head_read_bytes = checkpoint.head_bytes
+        for stage in {0, len(budgets) - 1} if block else {0}:
+            if not (spec.tied_head and stage == len(budgets) - 1):
+                self._end_bytes[stage] += checkpoint.embedding_bytes
+        if block:  # a token is drafted about once, which reads the head again
+            self._end_bytes[-1] += block.layer_bytes(spec.layers)
+            self._head_read_bytes += (
+                block.layer_bytes_per_token(spec.layers) + checkpoint.head_bytes
+            )
+
+    def capacity(self, sizes: Sizes) -> Capacity:
+        policy = policy_of(self._settings, self._spec, sizes)
+        group_rows = -(-sizes.slots // policy.groups) * policy.segment_rows
+        slot_pages = sizes.slots * pages_for(min(SLOT_TOKENS, sizes.context))
+        return Capacity(
+            slots=sizes.slots,
+            pages=max(sizes.pages, pages_for(sizes.context), slot_pages),
+            context_tokens=sizes.context,
+            window_rows=sizes.rows,
+            step_rows=min(MAX_STEP_ROWS, max(STEP_ROWS, group_rows)),
+            unsettled_rows=policy.unsettled_rows,
+            drafts=policy.mtp_drafts,
+            checkpoints=sizes.checkpoints,
+            kv_int8=self._settings.kv == "int8",
+        )
+
+    def state_bytes(self, sizes: Sizes) -> int:
+        """Return the bytes of slots, pages and checkpoints on all devices together."""
+        return self._state_bytes([*self._layers, *self._draft_layers], self.capacity(sizes))
+
+    def parked_bytes(self, *, checkpoints: int = 0, pages: int = 0) -> int:
+        capacity = self.capacity(Sizes(1, 1))
+        capacity = replace(capacity, parked_checkpoints=checkpoints, parked_pages=pages)
+        layers = [*self._layers, *self._draft_layers]
+        return sum(parked_bytes(self._spec, n, capacity, exact=self._exact) for n in layers)
+
+    def split(self, sizes: Sizes) -> Split | None:
+        costs, given = self._costs(sizes), self._settings.layer_split
+        if given == "auto":
+            return splits.fastest_split(costs, self._budgets)
+        overfull = splits.overfull_pool(splits.needed_bytes(costs, given), self._budgets)
+        return None if overfull else given
+
+    def fits(self, sizes: Sizes) -> bool:
+        return self.split(sizes) is not None
+
+    def leaves_room(self, sizes: Sizes) -> bool:
+        """Whether they fit with a margin, which the allocator's fragments and graphs may want."""
+        if (split := self.split(sizes)) is None:
+            return False
+        needs = [n + n // MARGIN_SHARE for n in splits.needed_bytes(self._costs(sizes), split)]
+        return not splits.overfull_pool(needs, self._budgets)
+
+    def stage_bytes(self, sizes: Sizes) -> list[StageBytes]:
+        split, capacity = self.split(sizes), self.capacity(sizes)
+        assert split is not None
+        stages = []
+        for stage, layers in enumerate(splits.layer_ranges(split, len(self._layers))):
+            state = self._state_bytes(layers, replace(capacity, checkpoints=0))
+            stages.append(
+                StageBytes(
+                    weights=self._end_bytes[stage] + sum(self._weight_bytes[n] for n in layers),
+                    state=state,
+                    draft_state=self._draft_bytes(stage, capacity),
+                    checkpoints=self._state_bytes(layers, capacity) - state,
+                    workspace=self._workspace_bytes(stage, capacity),
+                    runtime=RUNTIME_BYTES,
+                )
+            )
+        return stages
+
+    def ram_bytes(self, sizes: Sizes) -> int:
+        """Return what the CPU stages take."""
+        pairs = zip(self.stage_bytes(sizes), self._budgets, strict=True)
+        return sum(sum(parts) for parts, budget in pairs if budget.memory_name == "cpu")
+
+    def shortfall(self, sizes: Sizes) -> str:
+        """Say, in numbers, why these do not fit."""
+        costs, given = self._costs(sizes), self._settings.layer_split
+        if given == "auto":
+            need = sum(costs.layer_bytes) + sum(costs.stage_bytes)
+            stages = range(len(self._budgets))
+            subject = "it needs" if len(stages) == 1 else "cut between whole layers, it needs"
+            return f"{subject} {format_bytes(need)}, and {self._room(stages)}"
+        needs = splits.needed_bytes(costs, given)
+        pool = splits.overfull_pool(needs, self._budgets)
+        assert pool
+        need, names = sum(needs[stage] for stage in pool.stages), ", ".join(map(str, pool.stages))
+        subject = f"stage {names} needs" if len(pool.stages) == 1 else f"stages {names} need"
+        return f"with this --layer-split, {subject} {format_bytes(need)}, and " + self._room(
+            pool.stages
+        )
+
+    def _room(self, stages: Sequence[int]) -> str:
+        rooms = []
+        for pool in splits.pools_of(self._budgets):
+            if budgets := [self._budgets[stage] for stage in pool.stages if stage in stages]:
+                size = min(pool.size_bytes, sum(budget.own_bytes for budget in budgets))
+                rooms.append(f"{budgets[0].memory_name} has {format_bytes(size)}")
+        return ", ".join(rooms)
+
+    def _state_bytes(self, layers: Sequence[int], capacity: Capacity) -> int:
+        return sum(state_bytes(self._spec, layer, capacity, exact=self._exact) for layer in layers)
+
+    def _draft_bytes(self, stage: int, capacity: Capacity) -> int:
+        is_last = stage == len(self._budgets) - 1
+        return self._state_bytes(self._draft_layers, capacity) if is_last else 0
+
+    def _workspace_bytes(self, stage: int, capacity: Capacity) -> int:
+        is_last = stage == len(self._budgets) - 1
+        return workspace_bytes(self._spec, capacity) + is_last * sampler_bytes(self._spec, capacity)
+
+    def _costs(self, sizes: Sizes) -> Costs:
+        capacity = self.capacity(sizes)
+        return Costs(
+            layer_bytes=tuple(
+                weights + self._state_bytes([layer], capacity)
+                for layer, weights in enumerate(self._weight_bytes)
+            ),
+            layer_read_bytes=self._read_bytes,
+            stage_bytes=tuple(
+                weights
+                + self._draft_bytes(stage, capacity)
+                + self._workspace_bytes(stage, capacity)
+                + RUNTIME_BYTES
+                for stage, weights in enumerate(self._end_bytes)
+            ),
+            head_read_bytes=self._head_read_bytes,
+        )
