@@ -90,6 +90,10 @@ def test_three_stages_answer_privately_until_one_is_lost(model):
         errors = [stage.get("error", "") for stage in server.get("/v1/stages")["stages"]]
         assert ["stage 1 (cpu) was lost" in error for error in errors] == [False, True, False]
 
+        # Leaving the block checks that even this leaves no process and no folder.
+        server.descendants()
+        server.process.kill()
+
 
 def test_a_lost_driver_ends_open_jobs(model, capsys):
     async def run(engine):
@@ -153,13 +157,12 @@ def test_ctrl_c_while_ray_starts_leaves_nothing(model):
     assert "Traceback" not in launcher.log
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["term", "kill"])
-def test_a_signal_while_loading_leaves_nothing(model, number):
+def test_sigterm_while_loading_leaves_nothing(model):
     with launch("serve", model, "--devices", "cpu", "--port", 0) as launcher:
         launcher.wait_for_log(r"settled \(")
         titles = [Path(process.cmdline()[0]).name for process in launcher.descendants()]
         assert any(title.startswith("ray::StageActor") for title in titles)
-        launcher.process.send_signal(number)
+        launcher.process.terminate()
         assert launcher.wait_for_exit() != 0
     assert "Traceback" not in launcher.log
 

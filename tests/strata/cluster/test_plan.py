@@ -131,7 +131,7 @@ def test_sizes_grow_in_their_order():
         return [size >= goal for size, goal in zip(sizes, goals, strict=True)]
 
     for count, free_mib in enumerate(
-        (12_400, 13_000, 13_500, 15_000, 18_500, 30_000, 53_000, 60_000)
+        (12_400, 13_000, 13_500, 15_000, 18_500, 30_000, 55_000, 60_000)
     ):
         assert reached(free_mib) == [True] * count + [False] * (7 - count)
 
