@@ -61,8 +61,7 @@ class Fit:
 
     def _update(self, features: np.ndarray, ratio: float) -> None:
         weights, covariance = np.array(self.weights), self._covariance
-        drift = _SPEED_DRIFT if 1 / _SURPRISE < ratio < _SURPRISE else 0.3
-        covariance += weights[:, None] * (weights * drift**2) + self._part_drift
+        covariance += weights[:, None] * (weights * _SPEED_DRIFT**2) + self._part_drift
         expected, spread = weights.dot(features), covariance.dot(features)
         gain = spread / (spread.dot(features) + (_NOISE * expected) ** 2)
         covariance -= gain[:, None] * spread

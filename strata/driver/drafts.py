@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from stages.messages import Draft
-from strata.driver.acceptance import NO_FORECAST, Acceptance, Forecast, Rate, score
+from strata.driver.acceptance import NO_FORECAST, Acceptance, Forecast, Rate
 from strata.driver.lookup import Lookup
 from strata.driver.policy import Policy
 from strata.driver.prices import Prices
@@ -40,7 +40,6 @@ class Drafter:
 
     def hear(self, sequence: Sequence, drafts: list[Draft], asked: int) -> None:
         """Take in the MTP drafts that follow a sequence's newest token."""
-        score(sequence.forecasts, sequence.tokens)
         sequence.credits, sequence.proposal = [0.0] * asked, NO_FORECAST
         tokens = []
         for draft in drafts:
@@ -53,15 +52,23 @@ class Drafter:
             sequence.proposal = Forecast(len(sequence.tokens), [], tokens, rates)
             sequence.forecasts.append(sequence.proposal)
 
-    def drafts(self, sequence: Sequence, room: int, prices: Prices) -> Choice:
-        """Choose up to `room` drafts to follow the known tokens."""
+    def drafts(self, sequence: Sequence, room: int, prices: Prices, *, alone: bool) -> Choice:
+        """Choose up to `room` drafts to follow the known tokens of a stream, maybe the only one."""
         choice = self._choose(sequence, [], 0, room, prices)
         if choice.tokens or sequence.probe_rows < 0:
             sequence.probe_rows = 0
-        chance = 1.0
-        for step in range(choice.mtp_tokens):
+        chance, price = 1.0, prices.row + prices.first_row
+        for step in range(choice.mtp_tokens if choice.gain > 0 else 0):
             chance *= sequence.proposal.rates[step].chance
-            sequence.credits[step] += max(chance - prices.row, 0.0) * choice.edge
+            sequence.credits[step] += (chance - price) * choice.edge
+            price = prices.row
+        if alone and self._policy.guesses and (rates := sequence.proposal.rates):
+            # Where rows are dear, a single draft gains more as the guess behind this window.
+            as_guess = prices.bare_guess_gain(rates[0].chance)
+            if as_guess > sequence.credits[0] and (choice.mtp_tokens or choice.gain <= 0):
+                sequence.credits[0] = as_guess
+                if len(rates) == 1 and as_guess > choice.gain:
+                    return NO_CHOICE
         return choice
 
     def guess(self, sequence: Sequence, ahead: list[int], room: int, prices: Prices) -> Choice:
@@ -71,7 +78,8 @@ class Drafter:
     @staticmethod
     def credit_guess(sequence: Sequence, ahead: int, choice: Choice, gain: float) -> None:
         for step in range(ahead, ahead + choice.mtp_tokens):
-            sequence.credits[step] += gain * choice.edge / choice.mtp_tokens
+            share = gain * choice.edge / choice.mtp_tokens
+            sequence.credits[step] = max(sequence.credits[step], share)
 
     def _choose(
         self, sequence: Sequence, ahead: list[int], lead: int, room: int, prices: Prices

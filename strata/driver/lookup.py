@@ -24,17 +24,20 @@ class Lookup:
     """One sequence's index: for each position, a key of the tokens before it.
 
     Scanning 200,000 such keys takes tens of microseconds, which saves building a table of them.
-    There is no scan while a long match goes on.
+    There is no scan while a long match goes on, nor for a key that the text has never had.
     """
 
     def __init__(self, text: NDArray[np.intc], limit: int, shortest: int) -> None:
         self._shortest, self._longest = shortest, max(shortest, LONG_MATCH)
         self._width = width = min(shortest, _KEY_TOKENS)
         self._keys = np.zeros(limit + 1, np.uint16)
+        self._seen = bytearray(1 << 16)  # by key
         self._keyed = max(len(text), width)  # positions before this one have keys
         self._distance = 0  # from the text's end back to its latest match
         if starts := self._keyed - width:
-            self._keys[width : self._keyed] = _key(text[i : starts + i] for i in range(width))
+            keys = _key(text[i : starts + i] for i in range(width))
+            self._keys[width : self._keyed] = keys
+            np.frombuffer(self._seen, np.uint8)[keys] = 1
 
     def copy(self, tokens: list[int], ahead: list[int], count: int) -> tuple[list[int], int]:
         """Return `count` tokens to follow `tokens + ahead`, or none, and the match's length."""
@@ -56,10 +59,13 @@ class Lookup:
     def _search(self, tokens: list[int], known: int) -> int:
         """Return the longest match's length, or 0, and note where it is. The latest wins a tie."""
         keys, width, end = self._keys, self._width, len(tokens)
-        while self._keyed < known:
-            keys[self._keyed] = _key(tokens[self._keyed - width : self._keyed])
+        for position in range(self._keyed, known):
+            keys[position] = key = _key(tokens[position - width : position])
+            self._seen[key] = 1
             self._keyed += 1
-        (places,) = (keys[:known] == _key(tokens[-width:])).nonzero()
+        if not self._seen[key := _key(tokens[-width:])]:
+            return 0
+        (places,) = (keys[:known] == key).nonzero()
         best = self._shortest - 1
         for place in places[: -_CANDIDATES - 1 : -1].tolist():
             # One token rules most places out: the one that a longer match needs.

@@ -33,9 +33,11 @@ class Prices:
         # The tokens that each draft step gains for a segment, and the window that last told.
         self._step_gains = [0.4 * 0.6**step for step in range(most_steps)]
         self._gains_seen_at = [0] * most_steps
-        self._probes = cycle((1, _NO_ROWS, 2))
-        self._probe_at = 4
+        self._probes = cycle((_NO_ROWS, 1, _NO_ROWS, 2))
+        self._probe_at = 2
         self._doubts_overlap = False
+        self._overlap = 0.0  # the price of slowing the window ahead
+        self._bare_guess = 1.0, 0.0
 
         self.row = 0.0
         self.first_row = 0.0  # on top of `row`
@@ -56,6 +58,10 @@ class Prices:
         if segments > 1 and segments * self._policy.segment_rows > self._step_rows:
             self.row += cost.window * rate / self._step_rows  # rows overflow into more windows
         self.first_row = cost.any_drafts * rate / segments
+        if self._policy.guesses:
+            self._overlap = cost.overlap / 2 * rate
+            bare = Step(1, 0, 0, 0, self.draft_steps, 0)
+            self._bare_guess = self._guess_prices(bare, bare)
         # Groups keep every stage busy, and the others then wait for the last one.
         step_price = cost.draft_steps * rate * min(self._policy.groups, self._policy.stages)
         net = [0.0, *accumulate(gain * segments - step_price for gain in self._step_gains)]
@@ -68,43 +74,41 @@ class Prices:
         """
         if self._windows < self._probe_at or self._policy.always:
             return None
-        rows, cost = next(self._probes), Step(*self._fit.weights)
+        rows = next(self._probes)
         if rows < 0:
-            steps, lost_windows = 0, 0.5
+            plain = segments / self._plain_seconds(segments)
+            steps, lost_windows = 0, 2 * (1 - plain / self._tokens_per_second)
         else:
             steps, self._doubts_overlap = self._most_steps, True
             extra = Step(0, 0, rows * segments, 1, steps - self.draft_steps, 0)
-            lost_windows = self._fit.seconds(extra) / (cost.window + cost.segments * (segments - 1))
+            lost_windows = self._fit.seconds(extra) / self._plain_seconds(segments)
         wait = max(lost_windows / _PROBE_SHARE, _MEMORY_WINDOWS)
         self._probe_at = self._windows + int(min(wait, 2 * self._windows))
         return steps, rows
 
     def guess_gain(self, first: Step, guess: Step, chance: float, tokens: float) -> float:
         """Return the tokens gained by a guess that holds by `chance` and then gives `tokens`."""
-        cost, shares = Step(*self._fit.weights), self._fit.shares
-        first_drafting, drafting = (cost.draft_steps * each.draft_steps for each in (first, guess))
-        first_layers = self._fit.seconds(first) - first_drafting
-        layers = self._fit.seconds(guess) - drafting
-        # If it holds, its verdict follows the first window's by its slowest stage's time.
-        added = max(max(shares) * layers, shares[-1] * layers + drafting)
-        # If it fails, the right window may find the first stage still busy with it.
-        first_verdict = first_layers + first_drafting + self._link_seconds
-        delay = max(shares[0] * (first_layers + layers) - first_verdict, 0.0)
-        seconds = chance * added + (1 - chance) * delay + _GUESS_OVERHEAD * first_verdict
-        gain = chance * tokens - seconds * self._tokens_per_second
+        if_held, if_failed = self._guess_prices(first, guess)
+        gain = chance * (tokens - if_held) - (1 - chance) * if_failed
         if gain > 0 and self._doubts_overlap:
             self._doubts_overlap = False
             return gain
-        return gain - cost.overlap / 2 * self._tokens_per_second
+        return gain - self._overlap
 
-    def credit(self, gains: Sequence[float], segments: int) -> None:
-        """Record the tokens that each of a segment's draft steps was expected to gain."""
-        for step, gain in enumerate(gains):
+    def bare_guess_gain(self, chance: float) -> float:
+        """The same for a guess of one row behind a window of one row."""
+        if_held, if_failed = self._bare_guess
+        return chance * (1 - if_held) - (1 - chance) * if_failed - self._overlap
+
+    def credit(self, credits: Sequence[Sequence[float]]) -> None:
+        """Record, for each segment, the tokens that its draft steps were expected to gain."""
+        windows, memory = self._windows, min(self._windows, _MEMORY_WINDOWS)
+        for step, gains in enumerate(zip(*filter(None, credits), strict=False)):
             # A step that is rarely asked for has to learn from few samples.
-            age = max(self._windows - self._gains_seen_at[step], 1 / segments)
-            weight = min(age / _MEMORY_WINDOWS, 0.25)
-            self._step_gains[step] += weight * (gain - self._step_gains[step])
-            self._gains_seen_at[step] = self._windows
+            age = windows - self._gains_seen_at[step]
+            weight = min(age / memory, len(gains) / (len(gains) + 3))
+            self._step_gains[step] += weight * (sum(gains) / len(gains) - self._step_gains[step])
+            self._gains_seen_at[step] = windows
 
     def count(self, step: Step, tokens: int) -> None:
         """Record the tokens that a window gave."""
@@ -132,9 +136,26 @@ class Prices:
             link = min(max(latency - seconds, 0.0), 2 * self._link_seconds + seconds / 8)
             self._link_seconds += (link - self._link_seconds) / 8
 
+    def _guess_prices(self, first: Step, guess: Step) -> tuple[float, float]:
+        """Return the price of a guess that holds, and of one that fails."""
+        cost, shares = Step(*self._fit.weights), self._fit.shares
+        first_drafting, drafting = (cost.draft_steps * each.draft_steps for each in (first, guess))
+        first_layers = self._fit.seconds(first) - first_drafting
+        layers = self._fit.seconds(guess) - drafting
+        # If it holds, its verdict follows the first window's by its slowest stage's time.
+        added = max(max(shares) * layers, shares[-1] * layers + drafting)
+        # If it fails, the right window may find the first stage still busy with it.
+        first_verdict = first_layers + first_drafting + self._link_seconds
+        delay = max(shares[0] * (first_layers + layers) - first_verdict, 0.0)
+        overhead, rate = _GUESS_OVERHEAD * first_verdict, self._tokens_per_second
+        return (added + overhead) * rate, (delay + overhead) * rate
+
+    def _plain_seconds(self, segments: int) -> float:
+        return self._fit.seconds((1, segments - 1)) + self._link_seconds
+
     def _rate(self, segments: int) -> float:
         """Return tokens a second, lately or without drafts, whichever is more."""
-        plain = segments / (self._fit.seconds((1, segments - 1)) + self._link_seconds)
+        plain = segments / self._plain_seconds(segments)
         if not self._count:
             return plain
         sums = self._count, self._segments, self._drafts, self._any_drafts, self._steps

@@ -75,11 +75,13 @@ class Roster:
             self._start(sequence, match)
 
     def cover(self, sequence: Sequence, tokens: int) -> int:
-        """Take pages for `tokens` positions, as far as others spare them. Return how far it has."""
-        if (count := min(pages_for(tokens) - len(sequence.pages), self.pool.available)) > 0:
-            self.cache.make_room(count)
-            sequence.pages += self.pool.take(count)
-        return len(sequence.pages) * PAGE_TOKENS
+        """Take pages for `tokens` positions, as far as others spare them. Return how many."""
+        if tokens <= len(sequence.pages) * PAGE_TOKENS:
+            return tokens
+        count = min(pages_for(tokens) - len(sequence.pages), self.pool.available)
+        self.cache.make_room(count)
+        sequence.pages += self.pool.take(count)
+        return min(tokens, len(sequence.pages) * PAGE_TOKENS)
 
     def make_way(self, sequence: Sequence) -> bool:
         """Find the page for a sequence's next row, at the youngest's expense if need be.

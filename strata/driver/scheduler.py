@@ -14,6 +14,7 @@ from itertools import count
 from typing import Any, Literal
 
 from stages.messages import STEP_ROWS, Capacity, Draft, Sample, Verdict, Window
+from strata.driver.acceptance import score
 from strata.driver.costs import ChunkCosts
 from strata.driver.pages import pages_for
 from strata.driver.policy import Policy
@@ -40,6 +41,7 @@ class Scheduler:
         self._sequences: dict[int, Sequence] = {}  # by job id
         self._arrivals = count()
         self._flights: deque[Flight] = deque()
+        self._lessons: deque[tuple[Flight, Verdict, float]] = deque()
         self._free_groups = list(reversed(range(policy.groups)))
         self._chunks_in_flight = 0
         self._serial = self._chunk_serial = 0  # of the latest window, and the latest of prompts
@@ -85,29 +87,34 @@ class Scheduler:
     def schedule(self) -> Window | None:
         """Return the next window to send, if there is work and room for it."""
         self._roster.admit()
+        window = None
         if self._policy.pipeline_windows:
-            return self._steps() or self._chunks() or self._guesses()
-        if len(self._flights) < self._policy.groups:
-            return self._chunks() or self._steps()
-        return None
+            window = self._steps() or self._chunks() or self._guesses()
+        elif len(self._flights) < self._policy.groups:
+            window = self._chunks() or self._steps()
+        # Learning waits until the stages have all their work.
+        while not window and self._lessons:
+            self._learn_steps(*self._lessons.popleft())
+        return window
 
     def apply(self, verdict: Verdict) -> list[Output]:
         """Take in the oldest window's samples, and return what the front end has to hear."""
         assert verdict.serial == self._serial - len(self._flights) + 1
         flight, now = self._flights.popleft(), self._clock()
+        if flight.kind is Kind.PROMPT:
+            self._chunks_in_flight -= 1
+            self._learn_chunks(flight, verdict)
+        elif self._policy.spec_rows:
+            self._lessons.append((flight, verdict, now))
         if flight.kind is Kind.STEP:
             self._free_groups.append(flight.group)
-        self._chunks_in_flight -= flight.kind is Kind.PROMPT
-        outputs, segments = [], len(flight.checks)
-        drafts = verdict.drafts or [[]] * segments
+        outputs, drafts = [], verdict.drafts or [[]] * len(flight.checks)
         for check, samples, proposed in zip(flight.checks, verdict.samples, drafts, strict=True):
             if check.live:
-                if flight.kind is not Kind.PROMPT and check.sequence.credits:
-                    self._composer.prices(segments).credit(check.sequence.credits, segments)
+                flight.credits.append(check.sequence.credits)
                 outputs.append(self._extend(check, samples, proposed, now))
             elif check.segment.guess:
                 check.sequence.guessing = False
-        self._learn(flight, verdict, now)
         return outputs
 
     def _steps(self) -> Window | None:
@@ -237,23 +244,26 @@ class Scheduler:
             sequence.checks.pop().live = False
         self._roster.ready[sequence] = None
 
-    def _learn(self, flight: Flight, verdict: Verdict, now: float) -> None:
-        timed = not flight.moved and any(verdict.stage_seconds)
-        if flight.kind is Kind.PROMPT:
-            spans = [(check.segment.start, len(check.segment.tokens)) for check in flight.checks]
-            # Moves are brief beside a chunk, and with the cache on most chunks have some.
-            if any(verdict.stage_seconds) and max(rows for _, rows in spans) > STEP_ROWS:
-                depths = sum(rows * (start + rows / 2) for start, rows in spans)
-                self._chunk_costs.learn(flight.rows, depths, verdict.stage_seconds)
-        elif self._policy.spec_rows and not self._policy.always and all(verdict.samples):
-            segments = len(flight.checks)
-            overlap = ((flight.kind is Kind.GUESS) + flight.followed) / 2
-            step = step_of(segments, flight.rows, flight.draft_steps, overlap)
-            prices = self._composer.prices(segments)
-            prices.count(step, sum(map(len, verdict.samples)))
-            if timed:
-                latency = None if flight.alone_since is None else now - flight.alone_since
-                prices.learn(step, verdict.stage_seconds, latency)
+    def _learn_chunks(self, flight: Flight, verdict: Verdict) -> None:
+        spans = [(check.segment.start, len(check.segment.tokens)) for check in flight.checks]
+        if any(verdict.stage_seconds) and max(rows for _, rows in spans) > STEP_ROWS:
+            depths = sum(rows * (start + rows / 2) for start, rows in spans)
+            self._chunk_costs.learn(flight.rows, depths, verdict.stage_seconds)
+
+    def _learn_steps(self, flight: Flight, verdict: Verdict, arrived_at: float) -> None:
+        for check in flight.checks:
+            score(check.sequence.forecasts, check.sequence.tokens)
+        if self._policy.always or not all(verdict.samples):
+            return
+        segments = len(flight.checks)
+        overlap = ((flight.kind is Kind.GUESS) + flight.followed) / 2
+        step = step_of(segments, flight.rows, flight.draft_steps, overlap)
+        prices = self._composer.prices(segments)
+        prices.count(step, sum(map(len, verdict.samples)))
+        prices.credit(flight.credits)
+        if any(verdict.stage_seconds) and not flight.moved:
+            latency = None if flight.alone_since is None else arrived_at - flight.alone_since
+            prices.learn(step, verdict.stage_seconds, latency)
 
 
 def _append(

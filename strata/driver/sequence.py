@@ -120,5 +120,6 @@ class Flight:
     draft_steps: int = 0
     moved: bool = False  # its time includes moves of state
     alone_since: float | None = None  # when it was sent, if no other window was in flight
+    credits: list[list[float]] = field(default_factory=list)  # of the drafts that it used up
     weighed: bool = False  # a guess behind it has been considered
     followed: bool = False  # and sent

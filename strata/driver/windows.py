@@ -70,7 +70,8 @@ class Composer:
             del roster.ready[sequence]
             start, choice = sequence.computed, NO_CHOICE
             if drafting:
-                choice = self.drafter.drafts(sequence, self._room(sequence, start, free), prices)
+                room = self._room(sequence, start, free)
+                choice = self.drafter.drafts(sequence, room, prices, alone=len(roster.running) == 1)
                 sequence.probe_rows = probe_rows or sequence.probe_rows
             sequence.computed += 1
             checks.append(self._step(sequence, start, choice, draft_steps))
@@ -129,9 +130,7 @@ class Composer:
     def _room(self, sequence: Sequence, start: int, free_rows: int) -> int:
         """Return how many drafts may follow a row at `start`: -1 if even that row has no use."""
         rows = min(free_rows, self._policy.segment_rows, sequence.limit - 1 - start)
-        if start + rows > len(sequence.pages) * PAGE_TOKENS:
-            rows = min(rows, self._roster.cover(sequence, start + rows) - start)
-        return rows - 1
+        return self._roster.cover(sequence, start + rows) - start - 1
 
     def _chunk(self, sequence: Sequence, rows: int) -> Check:
         start = sequence.computed
@@ -180,9 +179,7 @@ class Composer:
     def _draft_steps(self, sequence: Sequence, first_sample: int, end: int, wanted: int) -> int:
         """Ask for no MTP draft that could never get a row, or whose own KV has no page."""
         count = min(wanted, sequence.limit - first_sample - 2, self._capacity.context_tokens - end)
-        if end + count > len(sequence.pages) * PAGE_TOKENS:
-            count = min(count, self._roster.cover(sequence, end + count) - end)
-        return max(count, 0)
+        return self._roster.cover(sequence, end + count) - end if count > 0 else 0
 
 
 def _page_numbers(sequence: Sequence, start: int, end: int) -> list[int]:
