@@ -17,7 +17,16 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from stages.messages import PAGE_TOKENS, Admission, Capacity, Sampling, Segment, StagePlan, Window
+from stages.messages import (
+    PAGE_TOKENS,
+    Admission,
+    Capacity,
+    ExpertPlan,
+    Sampling,
+    Segment,
+    StagePlan,
+    Window,
+)
 from stages.runner import Runner
 from stages.weights.checkpoint import open_checkpoint
 
@@ -27,7 +36,7 @@ SAMPLING = Sampling(temperature=1.0, top_k=20, top_p=0.95)
 class Feeder:
     """Runs windows of random tokens through a whole model in this process."""
 
-    def __init__(self, model: Path, capacity: Capacity, cache_bytes: int | None = None) -> None:
+    def __init__(self, model: Path, capacity: Capacity, experts: ExpertPlan | None = None) -> None:
         spec = open_checkpoint(model).spec
         plan = StagePlan(
             model_path=str(model),
@@ -36,8 +45,8 @@ class Feeder:
             end_layer=spec.layers,
             capacity=capacity,
             exact=False,
-            threads=8,
-            expert_cache_bytes=cache_bytes,
+            threads=12,
+            experts=experts,
         )
         self.runner, self._capacity = Runner(plan, lambda *_: None), capacity
         self._vocab, self._rng = spec.vocab, np.random.default_rng(0)
@@ -124,7 +133,9 @@ def main() -> None:
     args = parser.parse_args()
     context = max(args.prompt, args.depth) + 128
     capacity = capacity_for(args.streams, context, args.prompt, args.rows, args.drafts)
-    feeder = Feeder(args.model, capacity, args.cache_mib and args.cache_mib << 20)
+    feeder = Feeder(
+        args.model, capacity, args.cache_mib and ExpertPlan(cache_bytes=args.cache_mib << 20)
+    )
     report("prompt", lambda: feeder.prompt(args.prompt), 3)
     for slot in range(args.streams):
         feeder.prompt(args.depth, slot)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from msgspec import Struct
 
 PAGE_TOKENS = 64
@@ -159,6 +161,20 @@ class Capacity(Struct, frozen=True, kw_only=True):
     kv_int8: bool = False
 
 
+class ExpertPlan(Struct, frozen=True, kw_only=True):
+    """How a stage serves routed experts that its device cannot all hold."""
+
+    cache_bytes: int
+    # pinned: a copy of all in RAM, which the GPU reads itself. mapped: the file, through the page
+    # cache. resident: the file too, with the experts that have no slot locked in RAM.
+    home: Literal["pinned", "mapped", "resident"] = "pinned"
+    pcie_share: float | None = None  # of a step's misses; None: by measured rates. 0 unless pinned
+    link_bytes_per_second: float | None = None  # None: measured
+    adapt_every: int | None = None  # windows; 0 freezes the cache; None: as suits the share
+    adapt_async: bool = True  # where the share is 0: windows go on while slots are swapped
+    profile_folder: str | None = None  # where what it learns is kept
+
+
 class StagePlan(Struct, frozen=True, kw_only=True):
     """All that a stage needs to load."""
 
@@ -171,5 +187,4 @@ class StagePlan(Struct, frozen=True, kw_only=True):
     threads: int
     ngram_cache_rows: int = 0
     mtp_path: str | None = None  # where `capacity.drafts` needs an MTP block that the model lacks
-    expert_cache_bytes: int | None = None  # None: all routed experts are on the device
-    adapt_every: int = 1  # windows; 0 freezes the cache
+    experts: ExpertPlan | None = None  # None: all routed experts are on the device

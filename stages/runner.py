@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -110,7 +111,7 @@ class Runner:
                 "state": sum(states),
                 "draft_state": draft_state,
                 "checkpoints": self._stores.checkpoint_bytes,
-                "expert_cache": cache.memory.nbytes if cache else 0,
+                "expert_cache": cache.nbytes if cache else 0,
             },
             "expert_cache": cache.describe() if cache else None,
             "graph_windows": self._graph_windows,
@@ -146,14 +147,22 @@ class Runner:
             in_graph = len(segments[0].tokens) <= STEP_ROWS
         else:
             in_graph = all(segment.outputs == len(segment.tokens) for segment in segments)
+        rows, cache = sum(len(segment.tokens) for segment in segments), self._model.expert_cache
+        in_graph &= not cache or cache.allows_graph(rows)
         batch = self._staging.batch(segments, pad=in_graph and self._kernels.graphs)
-        self._queue(partial(self._forward, batch), batch.shape if in_graph else None)
+        with cache.window(rows) if cache else nullcontext():
+            self._queue(partial(self._forward, batch), batch.shape if in_graph else None)
+            # The device is busy by now, so describing the draft steps costs no time.
+            if self._drafter and (plan := self._drafter.plan(segments)):
+                capturable = not cache or cache.allows_graph(plan.segments)
+                self._queue(partial(self._drafter.draft, plan), plan if capturable else None)
+            self._synchronize()
         self._graph_windows += in_graph and self._graphs is not None
-        # The device is busy by now, so describing the draft steps costs no time.
-        if self._drafter and (plan := self._drafter.plan(segments)):
-            self._queue(partial(self._drafter.draft, plan), plan)
+
+    def _synchronize(self) -> None:
+        """Wait for the window, but not for experts that are being swapped beside it."""
         if self._kernels.device.type != "cpu":
-            torch.accelerator.synchronize(self._kernels.device)
+            torch.accelerator.current_stream(self._kernels.device).synchronize()
 
     def _queue(self, work: Callable[[], None], graph_key: Hashable | None) -> None:
         if self._graphs and graph_key:
@@ -193,4 +202,5 @@ class Runner:
             run_windows([each for each in windows if each.segments[0].end <= STEP_ROWS])
             self._graph_windows = 0
         if self._model.expert_cache:
-            self._model.expert_cache.reset()
+            self._model.expert_cache.start()
+            self._synchronize()

@@ -31,8 +31,8 @@ class Arena:
     """
 
     def __init__(self, expert_bytes: Sequence[int], experts: int, nbytes: int) -> None:
-        self._sizes, self._experts = [size // GRANULE_BYTES for size in expert_bytes], experts
-        self.granules = nbytes // GRANULE_BYTES
+        self._sizes, self.experts = [size // GRANULE_BYTES for size in expert_bytes], experts
+        self.nbytes, self.granules = nbytes, nbytes // GRANULE_BYTES
         self.places: list[list[int]] = [[] for _ in expert_bytes]  # by layer, rising
         end = 0
         for _ in range(experts):
@@ -50,7 +50,7 @@ class Arena:
         size = 0
         while (limit := self.granules - buffers * size) >= 0:
             need = max(
-                min(wanted, self._experts - bisect_right(places, limit - each)) * each
+                min(wanted, self.experts - bisect_right(places, limit - each)) * each
                 for places, each in zip(self.places, self._sizes, strict=True)
             )
             if need <= size:
@@ -62,3 +62,9 @@ class Arena:
 def least_bytes(expert_bytes: Sequence[int], experts: int) -> int:
     """Return the smallest cache: a prompt may want every expert of a layer at once."""
     return experts * max(expert_bytes)
+
+
+def courier_bytes(expert_bytes: Sequence[int], experts: int) -> int:
+    """Return the device memory, beside the cache's, through which the host sends experts."""
+    largest = max(expert_bytes)
+    return 2 * largest * min(max((32 << 20) // largest, 1), experts)

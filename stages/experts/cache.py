@@ -1,130 +1,249 @@
-"""A stage's expert cache. It decides on the device, so a window never waits for Python."""
+"""A stage's expert cache. It decides on the device, so that a step never waits for Python.
+
+A step's misses are shared between a kernel that fetches them from pinned RAM and the CPU pool.
+Larger windows fetch all that they miss, and a long prompt sends for each layer's ahead of time.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
-from typing import Any
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from stages.experts.arena import STACKS, Arena, expert_offsets
-from stages.experts.host import pin, read_experts
-from stages.kernels.operands import CachedLayer, Demand, Locate, Matrix, MlpWeights, Transit
+from stages.experts.arena import STACKS, Arena, courier_bytes, expert_offsets
+from stages.experts.courier import Courier
+from stages.experts.host import HostExperts, pin_all
+from stages.experts.profile import Profile
+from stages.experts.routes import choose_routes
+from stages.experts.swaps import Swap, Swapper
+from stages.experts.tables import Tables
+from stages.kernels.operands import CachedExperts, Demand, Transit, Work
 from stages.kernels.reference import Kernels
-from stages.messages import MAX_STEP_ROWS, StagePlan
+from stages.messages import MAX_STEP_ROWS, STEP_ROWS, ExpertPlan
 from stages.weights.checkpoint import Checkpoint
 
-_HALF_LIFE_ROWS = 256  # of an expert's score, which counts its uses
+if TYPE_CHECKING:
+    from stages.kernels.gpu import GpuKernels
+
+_ROW_DECAY = 0.5 ** (1 / 256)  # of an expert's score, which counts its uses
 _STREAM_USES = 4  # with this many uses of the average expert, a prompt wants nearly all of them
+_SAVE_SECONDS = 10
 
 
 class ExpertCache:
     def __init__(
-        self, layers: Sequence[tuple[Checkpoint, int]], plan: StagePlan, kernels: Kernels
+        self,
+        layers: Sequence[tuple[Checkpoint, int]],
+        plan: ExpertPlan,
+        kernels: Kernels,
+        threads: int,
+        on_read: Callable[[int], None],
     ) -> None:
-        spec = layers[0][0].spec.moe
-        assert spec and plan.expert_cache_bytes
-        self._spec, self._kernels, self._threads = spec, kernels, plan.threads
-        self._adapt_every, self._sources = plan.adapt_every, list(layers)
-        self._offsets = [expert_offsets(*layer) for layer in layers]
-        sizes = [offsets[-1] for offsets in self._offsets]
-        self._arena = Arena(sizes, spec.experts, plan.expert_cache_bytes)
+        spec = layers[0][0].spec
+        assert spec.moe
+        self._moe, self._kernels, self._plan = spec.moe, kernels, plan
+        self._numbers = [number for _, number in layers]
+        self._notices: list[str] = []
+        offsets = [expert_offsets(*layer) for layer in layers]
+        sizes = [starts[-1] for starts in offsets]
+        self._hosts = self._open_hosts(layers, offsets, threads, on_read)
+        self._pinned = self._hosts[0].pinned is not None
+        self._arena = Arena(sizes, spec.moe.experts, plan.cache_bytes)
         self._borrow = cache(self._arena.borrow)
-        self.memory = torch.empty(plan.expert_cache_bytes, dtype=torch.uint8, device=kernels.device)
-        self._layers: list[CachedLayer] = []
-        self._side = torch.cuda.Stream(kernels.device, priority=-1) if kernels.graphs else None
-        self._arrivals: dict[int, torch.cuda.Event] = {}
+        self._tables = tables = Tables(self._arena, self._hosts, offsets, kernels.device)
+        self._courier, self.nbytes = None, plan.cache_bytes
+        if kernels.graphs:
+            buffers = tables.memory.new_empty(courier_bytes(sizes, spec.moe.experts)).view(2, -1)
+            self._courier = Courier(kernels, buffers, bounces=not self._pinned)
+            self.nbytes += buffers.nbytes
+        self._routes = choose_routes(plan, self._hosts, spec, kernels, threads)
+        self._swapper = None
+        if self._routes.pcie_share == 0 and self._routes.adapt_every:
+            self._swapper = Swapper(tables.scores, tables.homes, tables.filled, self._carry)
+        self._profile = None
+        if plan.profile_folder:
+            self._profile = Profile(Path(plan.profile_folder), self._numbers, spec.moe.experts)
+        self._saver, self._save_at = ThreadPoolExecutor(1, "profile"), np.inf
+        self._started, self._windows = False, 0
+        self._errands: list[tuple[list[int], list[int]]] = []
+        self._arrivals: dict[int, list[torch.cuda.Event]] = {}
+        self._deal()
 
-    def load_next(self, on_read: Callable[[int], None]) -> tuple[MlpWeights, Locate]:
-        """Read the next layer's experts into RAM; return how kernels find them on the device."""
-        index, device = len(self._layers), self._kernels.device
-        (checkpoint, layer), offsets = self._sources[index], self._offsets[index]
-        stacks = [checkpoint.matrix(f"blk.{layer}.{name}") for name in STACKS]
-        host = read_experts(stacks, offsets, self._threads)
-        if device.type == "cuda" and self._kernels.graphs:
-            pin(host)
-        on_read(sum(stack.data.nbytes for stack in stacks))
-        matrices = (
-            Matrix(stack.format, stack.shape, self.memory[offset:])
-            for stack, offset in zip(stacks, offsets, strict=False)
+    def experts(self, layer: int) -> CachedExperts:
+        index, pool = self._numbers.index(layer), self._routes.pool
+        locate = partial(self._locate, index)
+        return CachedExperts(
+            self._tables.layers[index].matrices, locate, pool.mailbox if pool else None
         )
-        experts, places = self._spec.experts, self._arena.places[index]
-        integers = partial(torch.zeros, dtype=torch.int32, device=device)
-        cached = CachedLayer(
-            host=host,
-            offsets=tuple(offsets),
-            matrices=MlpWeights(*matrices),
-            homes=torch.tensor(places + [-1] * (experts - len(places)), dtype=torch.int32).to(
-                device
-            ),
-            filled=integers(experts),
-            scores=torch.zeros(experts, device=device),
-            places=integers(experts),
-            errands=integers(1 + experts),
-            counters=torch.zeros(3, dtype=torch.int64, device=device),
-        )
-        self._layers.append(cached)
-        return cached.matrices, partial(self._locate, index)
 
-    def reset(self) -> None:
-        """Fill every slot, and forget what windows have run so far."""
-        for layer in self._layers:
-            layer.scores.zero_()
+    def allows_graph(self, rows: int) -> bool:
+        """A larger window asks the host for experts that are not pinned."""
+        return self._pinned or rows <= STEP_ROWS
+
+    @contextmanager
+    def window(self, rows: int) -> Iterator[None]:
+        """Surround a window, which must have finished on the device by the end."""
+        swapper, every = self._swapper, self._routes.adapt_every
+        if swapper:  # a larger window borrows slots, and the courier
+            swapper.finish(wait=rows > STEP_ROWS)
+        with self._routes.pool or nullcontext():
+            yield
+        self._windows += 1
+        if swapper and self._started and rows <= STEP_ROWS and self._windows % every == 0:
+            swapper.start()
+            swapper.finish(wait=not self._plan.adapt_async)
+        if self._profile and every and time.monotonic() > self._save_at:
+            self._save_at = time.monotonic() + _SAVE_SECONDS
+            self._saver.submit(self._profile.save, self._tables.scores.cpu().numpy().copy())
+
+    def start(self) -> None:
+        """Forget the warm-up, and fill every slot with what earlier runs used most."""
+        self._deal()
+        tables, resident = self._tables, self._plan.home == "resident"
+        for index, (layer, host) in enumerate(zip(tables.layers, self._hosts, strict=True)):
             owners = Demand(None, (layer.homes >= 0).int(), 1.0, 0.0)
-            self._bring(layer, owners, Transit(self._arena.granules, 0), 0)
-            layer.counters.zero_()
+            self._bring(index, owners, Transit(self._arena.granules, 0), in_step=False)
+            if resident:
+                host.release(range(self._moe.experts))
+        homeless = (np.flatnonzero(row < 0) for row in tables.homes.cpu().numpy())
+        if resident and not all(map(HostExperts.lock, self._hosts, homeless)):
+            self._notices.append(
+                "the experts that no GPU holds could not be locked in RAM (see ulimit -l), "
+                "so the system may page them out"
+            )
+        tables.counters.zero_()
+        self._started, self._save_at = True, time.monotonic() + _SAVE_SECONDS
 
     def describe(self) -> dict[str, Any]:
-        """A hit or a fetch is one expert that a window's layer used, for however many rows."""
-        hits, fetches, _ = torch.stack([layer.counters for layer in self._layers]).T.tolist()
+        """A hit or a miss is one expert that a window's layer used, for however many rows."""
+        notices = [*self._notices, self._profile and self._profile.notice]
+        counts = zip(self._numbers, self._arena.places, self._tables.counters.tolist(), strict=True)
         return {
             "slots": self._arena.slots,
-            "ram_bytes": sum(layer.host.nbytes for layer in self._layers),
+            "home": "mapped"
+            if self._plan.home == "pinned" and not self._pinned
+            else self._plan.home,
+            **self._routes.describe(),
+            "swaps": self._swapper.count if self._swapper else 0,
+            "notices": [notice for notice in notices if notice],
             "layers": [
-                {"layer": number, "slots": len(places), "hits": hit, "fetches": fetched}
-                for (_, number), places, hit, fetched in zip(
-                    self._sources, self._arena.places, hits, fetches, strict=True
-                )
+                {
+                    "layer": n,
+                    "slots": len(places),
+                    "hits": row[0],
+                    "fetches": row[1],
+                    "cpu_misses": row[2],
+                }
+                for n, places, row in counts
             ],
         }
 
+    def _open_hosts(
+        self,
+        layers: Sequence[tuple[Checkpoint, int]],
+        offsets: Sequence[Sequence[int]],
+        threads: int,
+        on_read: Callable[[int], None],
+    ) -> list[HostExperts]:
+        hosts = [
+            HostExperts([checkpoint.matrix(f"blk.{layer}.{name}") for name in STACKS])
+            for checkpoint, layer in layers
+        ]
+        if self._plan.home == "pinned" and self._kernels.graphs:
+            if pinned := pin_all(hosts, offsets, threads, on_read):
+                return pinned
+            self._notices.append("RAM could not be pinned, so the experts stay in the model's file")
+        on_read(sum(host.nbytes for host in hosts))
+        return hosts
+
+    def _deal(self) -> None:
+        cold = np.zeros(self._tables.scores.shape, np.float32)
+        self._tables.deal(self._profile.scores if self._profile else cold)
+
     def _locate(
-        self, index: int, rows: int, chosen: Tensor | None, counts: Tensor | None
+        self,
+        index: int,
+        rows: int,
+        chosen: Tensor | None,
+        counts: Tensor | None,
+        work: Work | None = None,
     ) -> Tensor:
-        layer, uses, experts = (
-            self._layers[index],
-            rows * self._spec.experts_used,
-            self._spec.experts,
-        )
-        step = 0.5 ** (1 / _HALF_LIFE_ROWS)
-        demand = Demand(chosen, counts, step**rows, (1 - step**rows) / (1 - step) / rows)
-        streams = rows > MAX_STEP_ROWS and uses >= _STREAM_USES * experts
-        if self._side and streams and (size := self._borrow(experts, 2)) is not None:
+        layer, routes, experts = self._tables.layers[index], self._routes, self._moe.experts
+        uses, decay = rows * self._moe.experts_used, _ROW_DECAY**rows
+        demand = Demand(chosen, counts, decay, (1 - decay) / (1 - _ROW_DECAY) / rows)
+        streams = self._courier and rows > MAX_STEP_ROWS and uses >= _STREAM_USES * experts
+        if streams and (size := self._borrow(experts, 2)) is not None:
             self._stream(index, size)
-            self._kernels.assign(layer, demand, None, 0)
-        else:
-            size = self._borrow(min(uses, experts))
-            assert size is not None
-            limit = self._arena.granules - size
-            self._bring(layer, demand, Transit(limit, limit), self._adapt_every)
+            self._kernels.assign(layer, demand, None)
+            return layer.places
+        share = routes.pcie_share if work else 1.0
+        size = self._borrow(min(uses, experts)) if share else 0
+        assert size is not None
+        # Under a swapper, only it changes what the slots hold.
+        limit, every = self._arena.granules - size, 0 if self._swapper else routes.adapt_every
+        self._bring(
+            index, demand, Transit(limit, limit, share, every), work, in_step=rows <= MAX_STEP_ROWS
+        )
         return layer.places
+
+    def _bring(
+        self,
+        index: int,
+        demand: Demand,
+        transit: Transit,
+        work: Work | None = None,
+        *,
+        in_step: bool,
+    ) -> None:
+        layer, pool = self._tables.layers[index], self._routes.pool
+        self._kernels.assign(layer, demand, transit)
+        if work and pool:
+            cast("GpuKernels", self._kernels).post(pool.mailbox, index, work, layer.places)
+        if not transit.share:
+            return
+        if not self._courier or (self._pinned and in_step):
+            self._kernels.fetch(layer)
+        else:
+            (errands,) = self._tables.read_errands(slice(index, index + 1))
+            self._await(self._send(index, *errands))
 
     def _stream(self, index: int, size: int) -> None:
         """Await a layer's experts, and send for all of the next one's while it is computed."""
-        assert self._side
-        main, limit = torch.cuda.current_stream(), self._arena.granules - 2 * size
-        self._side.wait_stream(main)  # which has finished with the other buffer by then
-        with torch.cuda.stream(self._side):
-            for ahead in range(index + 1 if index else 0, min(index + 2, len(self._layers))):
-                transit = Transit(limit, limit + ahead % 2 * size)
-                self._bring(self._layers[ahead], None, transit, 0)
-                self._arrivals[ahead] = self._side.record_event()
-        main.wait_event(self._arrivals.pop(index))
+        assert self._courier
+        layers, limit = self._tables.layers, self._arena.granules - 2 * size
+        if index == 0:
+            for each, layer in enumerate(layers):
+                self._kernels.assign(layer, None, Transit(limit, limit + each % 2 * size))
+            self._errands = self._tables.read_errands(slice(None))
+            self._arrivals[0] = self._send(0, *self._errands[0])
+        if index + 1 < len(layers):
+            self._courier.follow(torch.cuda.current_stream())  # until the other buffer is free
+            self._arrivals[index + 1] = self._send(index + 1, *self._errands[index + 1])
+        self._await(self._arrivals.pop(index))
 
-    def _bring(
-        self, layer: CachedLayer, demand: Demand | None, transit: Transit, every: int
-    ) -> None:
-        self._kernels.assign(layer, demand, transit, every)
-        self._kernels.fetch(layer, in_background=demand is None)
+    def _send(self, index: int, experts: list[int], places: list[int]) -> list[torch.cuda.Event]:
+        assert self._courier
+        return self._courier.send(self._hosts[index], self._tables.layers[index], experts, places)
+
+    def _await(self, events: list[torch.cuda.Event]) -> None:
+        for event in events:
+            torch.cuda.current_stream().wait_event(event)
+
+    def _carry(self, swaps: Sequence[Swap]) -> None:
+        """Fill the swaps' slots, on the swapper's thread."""
+        for index, group in groupby(sorted(swaps), lambda swap: swap.layer):
+            _, experts, places, victims = map(list, zip(*group, strict=True))
+            for event in self._send(index, experts, places):
+                event.synchronize()
+            if self._plan.home == "resident":
+                self._hosts[index].release(experts)
+                self._hosts[index].lock(set(victims) - set(experts))

@@ -1,43 +1,109 @@
-"""A layer's experts in RAM: each one's matrices side by side, in the file's own layout."""
+"""Where a stage's experts wait: pinned in RAM, or in the model's mapped file."""
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from stages.errors import DeviceError
 from stages.weights.formats import Packed
 
+_LIBC = ctypes.CDLL(None)
 
-def read_experts(stacks: Sequence[Packed], offsets: Sequence[int], threads: int) -> Tensor:
-    """Return uint8 [experts, bytes]. The first touch of a page is slow, so threads share it."""
-    count, nbytes = stacks[0].shape[0], offsets[-1]
+
+class HostExperts:
+    """One layer's gate, up and down stacks, always in the file's own layout.
+
+    If the GPU can read them, `pinned` is uint8 [experts, bytes]: the three side by side.
+    """
+
+    def __init__(self, stacks: Sequence[Packed], pinned: Tensor | None = None) -> None:
+        self.stacks, self.pinned = list(stacks), pinned
+        self.nbytes = sum(stack.data.nbytes for stack in stacks)
+
+    def lock(self, experts: Iterable[int]) -> bool:
+        """Keep these in RAM, reading them if need be; return whether the system allows it."""
+        return all(_on_pages(_LIBC.mlock, s.data[e]) for e in experts for s in self.stacks)
+
+    def release(self, experts: Iterable[int]) -> None:
+        for expert in experts:
+            for stack in self.stacks:
+                _on_pages(_LIBC.munlock, stack.data[expert])
+                release_pages(stack.data[expert])
+
+
+def release_pages(array: NDArray[Any]) -> None:
+    """Give up a mapped file's pages, which are read again if they are touched."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if isinstance(owner, mmap.mmap) and not array.flags.writeable and array.flags.c_contiguous:
+        _on_pages(_LIBC.madvise, array, mmap.MADV_DONTNEED)
+
+
+def _on_pages(function: Any, array: NDArray[Any], *more: int) -> bool:
+    """Make a system call on the pages that lie wholly within an array."""
+    start = -(-array.ctypes.data // mmap.PAGESIZE) * mmap.PAGESIZE
+    length = (array.ctypes.data + array.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    return length <= 0 or not function(ctypes.c_void_p(start), ctypes.c_size_t(length), *more)
+
+
+def pinned_copy(host: HostExperts, offsets: Sequence[int], threads: int) -> HostExperts | None:
+    """Copy a layer's experts to RAM that the GPU reads over PCIe, or return None if it may not."""
+    count, nbytes = host.stacks[0].shape[0], offsets[-1]
     memory = mmap.mmap(-1, count * nbytes, mmap.MAP_PRIVATE)
-    if hasattr(mmap, "MADV_HUGEPAGE"):
+    with suppress(OSError):  # a kernel without huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)
     experts = np.frombuffer(memory, np.uint8).reshape(count, nbytes)
+    stacks = [
+        replace(
+            stack, data=experts[:, start : start + stack.data[0].nbytes].reshape(stack.data.shape)
+        )
+        for stack, start in zip(host.stacks, offsets, strict=False)
+    ]
 
     def read(expert: int) -> None:
-        for stack, offset in zip(stacks, offsets, strict=False):
-            matrix = stack.data[expert].reshape(-1)
-            experts[expert, offset : offset + len(matrix)] = matrix
+        for source, target in zip(host.stacks, stacks, strict=True):
+            target.data[expert] = source.data[expert]
 
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(threads) as pool:  # the first touch of a page is slow
         list(pool.map(read, range(count)))
-    return torch.from_numpy(experts)
+    for stack in host.stacks:
+        release_pages(stack.data)
+    tensor = torch.from_numpy(experts)
+    return HostExperts(stacks, tensor) if _pin(tensor) else None
 
 
-def pin(experts: Tensor) -> None:
-    """Lock the memory and map it into the GPU, whose kernels then read it over PCIe."""
+def _pin(tensor: Tensor) -> bool:
     runtime = torch.cuda.cudart()
-    if runtime.cudaHostRegister(experts.data_ptr(), experts.nbytes, 0) != runtime.cudaError.success:
-        raise DeviceError(
-            "the experts that wait in RAM could not be pinned; is that much RAM free?"
-        )
-    weakref.finalize(experts, runtime.cudaHostUnregister, experts.data_ptr()).atexit = False
+    if runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0) != runtime.cudaError.success:
+        with suppress(RuntimeError):  # the next launch reports the error, and so clears it
+            torch.ones(1, device="cuda")
+        return False
+    weakref.finalize(tensor, runtime.cudaHostUnregister, tensor.data_ptr()).atexit = False
+    return True
+
+
+def pin_all(
+    hosts: Sequence[HostExperts],
+    offsets: Sequence[Sequence[int]],
+    threads: int,
+    on_read: Callable[[int], None],
+) -> list[HostExperts] | None:
+    pinned = []
+    for host, layout in zip(hosts, offsets, strict=True):
+        if not (copy := pinned_copy(host, layout, threads)):
+            return None
+        pinned.append(copy)
+        on_read(copy.nbytes)
+    return pinned

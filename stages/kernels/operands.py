@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from stages.weights.formats import Format
+from stages.weights.formats import Format, Packed
 from stages.weights.spec import AttentionSpec, DeltaSpec, MoeSpec, NgramSpec
 
 
@@ -73,29 +73,68 @@ class Demand(NamedTuple):
 
 
 class Transit(NamedTuple):
-    """The cache's memory from `limit` on is borrowed. Experts that are not kept go from `start`."""
+    """How a window's missed experts reach the device."""
 
-    limit: int
-    start: int
+    limit: int  # the cache's memory is borrowed from here on
+    start: int  # where those go that are not kept
+    share: float = 1.0  # that is fetched, the busiest first; the CPU computes the others
+    every: int = 0  # windows, in one of which they may take the slots of idler ones; 0: never
+
+
+# A layer's counters: hits, fetches, misses left to the CPU, windows, and the share's remainder.
+WINDOWS, CREDIT, COUNTERS = 3, 4, 6
 
 
 @dataclass(frozen=True)
 class CachedLayer:
     """A layer's part of the expert cache. Tables are int32 [experts]; places count granules."""
 
-    host: Tensor  # uint8 [experts, offsets[-1]]
+    stacks: Sequence[Packed]  # gate, up and down on the host
+    pinned: Tensor | None  # the same as uint8 [experts, offsets[-1]], if the GPU can read them
     offsets: tuple[int, ...]  # of an expert's matrices, and its size
     matrices: MlpWeights  # each one's `data` is the cache's memory, from the matrix's offset on
     homes: Tensor  # the place of each expert's slot, or -1
     filled: Tensor  # whether that slot holds it; one that was borrowed does not
     scores: Tensor  # float32
-    places: Tensor  # where each expert of the latest demand lies
+    places: Tensor  # where each expert of the latest demand lies; -1 if the CPU has it
     errands: Tensor  # how many experts are to be fetched, and then which
-    counters: Tensor  # int64: hits, fetches and windows
+    counters: Tensor  # int64
 
 
-# Takes the rows and a `Demand`'s chosen or counts, brings those experts in, and returns `places`.
-Locate = Callable[[int, Tensor | None, Tensor | None], Tensor]
+class Work(NamedTuple):
+    """A step's rows and its pairs' experts and shares, of which the CPU may take some."""
+
+    x: Tensor
+    chosen: Tensor
+    shares: Tensor
+
+
+# A mailbox's words. Those that the GPU writes and those that the CPU writes lie a cache line apart.
+ASKED, LAYER, ROWS, ANSWERED, BUSY, GAVE_UP = 0, 1, 2, 16, 32, 48
+
+
+class Mailbox(NamedTuple):
+    """Pinned RAM between a GPU and its CPU pool. A request stands until ANSWERED equals ASKED."""
+
+    words: Tensor  # int32
+    x: Tensor
+    chosen: Tensor  # int32 [rows, used]; -1 where the GPU has the expert
+    shares: Tensor
+    out: Tensor
+    pending: Tensor  # int32, on the device: whether this layer asked, and the latest serial
+
+
+class Locate(Protocol):
+    def __call__(
+        self, rows: int, chosen: Tensor | None, counts: Tensor | None, work: Work | None = None
+    ) -> Tensor:
+        """Bring in a `Demand`'s experts and return `places`. Only `work` can go to the CPU."""
+
+
+class CachedExperts(NamedTuple):
+    matrices: MlpWeights
+    locate: Locate | None = None
+    mailbox: Mailbox | None = None
 
 
 @dataclass(frozen=True)
@@ -106,6 +145,7 @@ class MoeWeights:
     shared: MlpWeights | None
     shared_gate: Matrix | None  # [1, width]
     locate: Locate | None = None  # if `experts` are a `CachedLayer`'s matrices
+    mailbox: Mailbox | None = None
 
 
 @dataclass(frozen=True)

@@ -101,12 +101,13 @@ class Moe:
         spec = source.spec.moe
         assert spec
         self._kernels = source.kernels
-        experts, locate = source.experts()
+        experts, locate, mailbox = source.experts()
         self._weights = MoeWeights(
             spec,
             router=source.matrix("ffn_gate_inp"),
             experts=experts,
             locate=locate,
+            mailbox=mailbox,
             shared=source.mlp("_shexp") if spec.shared_width else None,
             shared_gate=source.matrix("ffn_gate_inp_shexp") if spec.shared_width else None,
         )

@@ -50,11 +50,12 @@ def load_stage(
         progress(min(loaded, total), total)
 
     cache = None
-    if plan.expert_cache_bytes is not None:
+    if plan.experts:
         cached = [(checkpoint, layer) for layer in layers] + (
             [(block, spec.layers)] if block else []
         )
-        cache = ExpertCache(cached, plan, kernels)
+        cache = ExpertCache(cached, plan.experts, kernels, plan.threads, on_placed)
+    in_ram = loaded
     source, ngrams, head, mtp = Source(checkpoint, kernels, on_placed, cache), None, None, None
     if spec.ngram and spec.ngram.layer in layers:
         ngrams = NgramTable(checkpoint, plan.ngram_cache_rows, plan.threads)
@@ -67,5 +68,4 @@ def load_stage(
         if block and embedding:
             mtp = MtpBlock(replace(source, checkpoint=block), embedding, output)
     progress(total, total)
-    in_ram = sum(owner.layer_expert_bytes(layer) for owner, layer in cached) if cache else 0
     return StageModel(decoder, ngrams, head, mtp, cache, loaded - in_ram)

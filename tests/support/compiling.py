@@ -15,8 +15,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from stages.experts.pool import empty_mailbox
 from stages.kernels.gpu import GpuKernels
 from stages.kernels.gpu.launch import Launcher
+from stages.kernels.gpu.mailbox import collect
+from stages.kernels.operands import Work
 from stages.warm_up import warm_up_windows
 from stages.weights.formats import FORMATS
 from tests.support.blocks import random_packed
@@ -60,6 +63,12 @@ def full_size_warm_up(capacity, full_size):
     return warm_up_windows(capacity, full_size=True)
 
 
+def compile_mailbox(kernels, spec):
+    box = empty_mailbox(spec, kernels.device)
+    kernels.post(box, 0, Work(box.x.half(), box.chosen, box.shares), box.words)
+    collect(kernels.launch, box, box.out)
+
+
 def main(capability, model=None, memory="roomy"):
     kernels, compiled = compiling_kernels(int(capability))
     if model:
@@ -67,7 +76,9 @@ def main(capability, model=None, memory="roomy"):
         if memory == "tight":
             options |= {"kv_int8": True, "cache_share": 0.5}
         with mock.patch("stages.runner.warm_up_windows", full_size_warm_up):
-            Pipeline(Path(model), kernels=kernels, exact=False, context=64, **options)
+            pipeline = Pipeline(Path(model), kernels=kernels, exact=False, context=64, **options)
+        if memory == "tight":
+            compile_mailbox(kernels, pipeline.spec)
     else:
         for name in FORMATS:
             table = kernels.place(random_packed(name, (16, 256)))

@@ -7,6 +7,7 @@ from stages.messages import (
     PAGE_TOKENS,
     Admission,
     Capacity,
+    ExpertPlan,
     Sampling,
     Segment,
     StagePlan,
@@ -31,6 +32,7 @@ class Pipeline:
         context=512,
         mtp=None,
         cache_share=None,
+        experts=None,
         **room,
     ):
         """`room` replaces entries of the capacity. `cache_share` 0 is the smallest expert cache."""
@@ -49,7 +51,8 @@ class Pipeline:
             if self.capacity.drafts:
                 sizes.append(expert_offsets(open_mtp(checkpoint, mtp), self.spec.layers)[-1])
             share = int(cache_share * sum(sizes) * self.spec.moe.experts)
-            shared["expert_cache_bytes"] = max(share, least_bytes(sizes, self.spec.moe.experts))
+            nbytes = max(share, least_bytes(sizes, self.spec.moe.experts))
+            shared["experts"] = ExpertPlan(cache_bytes=nbytes, **experts or {})
         self.runners = [
             Runner(StagePlan(first_layer=first, end_layer=end, **shared), lambda *_: None, kernels)
             for first, end in pairwise((0, *split, self.spec.layers))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stages.batch import Batch
-from stages.kernels.gpu import attention, caching, ngrams, placing, sample
+from stages.kernels.gpu import assigning, attention, fetching, mailbox, ngrams, placing, sample
 from stages.kernels.gpu.delta_chunk import delta_chunk
 from stages.kernels.gpu.delta_step import delta_step
 from stages.kernels.gpu.experts_few import experts_few
@@ -23,6 +23,7 @@ from stages.kernels.operands import (
     CachedLayer,
     DeltaWeights,
     Demand,
+    Mailbox,
     Matrix,
     MixWeights,
     MlpWeights,
@@ -31,6 +32,7 @@ from stages.kernels.operands import (
     Operand,
     Residual,
     Transit,
+    Work,
 )
 from stages.kernels.reference import Kernels
 from stages.kernels.reference.sample import SamplerState
@@ -93,13 +95,15 @@ class GpuKernels(Kernels):
         shared = self.project(shared_x, [w.shared.down]) if w.shared and shared_x else None
         return experts_many(self.launch, x, routing, shared, w)
 
-    def assign(
-        self, layer: CachedLayer, demand: Demand | None, transit: Transit | None, every: int
-    ) -> None:
-        caching.assign(self.launch, layer, demand, transit, every)
+    def assign(self, layer: CachedLayer, demand: Demand | None, transit: Transit | None) -> None:
+        assigning.assign(self.launch, layer, demand, transit)
 
-    def fetch(self, layer: CachedLayer, *, in_background: bool) -> None:
-        caching.fetch(self.launch, layer, in_background)
+    def fetch(self, layer: CachedLayer, staged: tuple[Tensor, Tensor] | None = None) -> None:
+        fetching.fetch(self.launch, layer, staged)
+
+    def post(self, box: Mailbox, layer: int, work: Work, places: Tensor) -> None:
+        """Hand the pairs whose experts have no place to the CPU pool."""
+        mailbox.post(self.launch, box, layer, work, places)
 
     def gated_delta(
         self, projected: Tensor, w: DeltaWeights, state: LayerState, batch: Batch

@@ -17,11 +17,12 @@ from stages.kernels.gpu.intrinsics import (
     sum_lanes,
 )
 from stages.kernels.gpu.launch import Launcher
+from stages.kernels.gpu.mailbox import collect
 from stages.kernels.gpu.operand import dot_unit, empty_operand, store_operand
 from stages.kernels.gpu.planes import grid_table
 from stages.kernels.gpu.project import dot_row, fetch_row, lanes_for, load_row, tiling
-from stages.kernels.gpu.routing import Routing, expert_matrix
-from stages.kernels.operands import MoeWeights, Operand
+from stages.kernels.gpu.routing import Routing, expert_matrix, is_placed
+from stages.kernels.operands import MoeWeights, Operand, Work
 
 _LINE_BYTES = tl.constexpr(64)
 
@@ -47,6 +48,8 @@ def _gate_up(
     first, pair = tl.program_id(0) * 16, tl.program_id(1)
     experts, shares = routing
     expert, share = tl.load(experts + pair), tl.load(shares + pair)
+    if places is not None and not is_placed(places, expert):
+        return
     thread = tl.arange(0, 16 * GATE.lanes)
     lane, row = thread % GATE.lanes, first + thread // GATE.lanes
     gate_row = fetch_row(GATE, expert_matrix(gates, places, expert, GATE), row, lane)
@@ -105,7 +108,8 @@ def _down(
     for step in tl.static_range(STEPS):
         decoded = decode(T.codec(), raws[step], units[step], grids)
         part = dot_unit(T.codec(), decoded, x, x_row * UNITS + spots[step])
-        total += tl.where(lane + step * T.lanes < UNITS, part, 0.0)
+        ours = (lane + step * T.lanes < UNITS) & is_placed(places, chosen[step])
+        total += tl.where(ours, part, 0.0)
     column = first + tl.arange(0, ROWS)
     tl.store(out + x_row * T.rows + column, sum_lanes(total, T.lanes), column < T.rows)
 
@@ -115,7 +119,8 @@ def experts_few(
 ) -> Tensor:
     (rows, width), device = x.values.shape, x.values.device
     used, grids = w.spec.experts_used, grid_table(device)
-    places = w.locate(rows, routing.experts, None) if w.locate else None
+    work = Work(x.values, routing.experts, routing.shares)
+    places = w.locate(rows, routing.experts, None, work) if w.locate else None
 
     lanes = min(max(tiling(w.experts.gate).lanes, 2), 32)
     gate, up = tiling(w.experts.gate, lanes), tiling(w.experts.up, lanes)
@@ -134,4 +139,6 @@ def experts_few(
     constants = tiling(w.experts.down, lanes), shared, used, threads
     grid = triton.cdiv(width * lanes, threads), rows
     launch(_down, grid, *tensors, *constants, num_warps=threads // 32)
+    if w.mailbox:
+        collect(launch, w.mailbox, out)
     return out

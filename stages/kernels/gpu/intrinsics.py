@@ -27,6 +27,13 @@ def await_inputs(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
+def fence_system() -> None:
+    """Order this thread's memory accesses as the host sees them."""
+    if NATIVE:
+        tl.inline_asm_elementwise("fence.acq_rel.sys; // $0", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
 def issue_loads() -> None:
     """Keep the assembler from putting off the loads above, which it would to save registers."""
     if NATIVE:

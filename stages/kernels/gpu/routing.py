@@ -38,8 +38,14 @@ def expert_matrix(
     if places is None:
         offset = expert.to(tl.int64) * T.nbytes
     else:
-        offset = tl.load(places + expert).to(tl.int64) * GRANULE_BYTES
+        offset = tl.maximum(tl.load(places + expert), 0).to(tl.int64) * GRANULE_BYTES
     return stack + offset
+
+
+@triton.jit
+def is_placed(places: tl.tensor, expert: tl.tensor) -> tl.tensor:
+    """An expert without a place in the cache is computed by the CPU."""
+    return expert >= 0 if places is None else tl.load(places + expert) >= 0
 
 
 @triton.jit

@@ -119,18 +119,15 @@ class Kernels:
             out[rows, ranks] = result * shares[rows, ranks, None]
         return out.sum(1)
 
-    def assign(
-        self, layer: CachedLayer, demand: Demand | None, transit: Transit | None, every: int
-    ) -> None:
-        """Score the demand; with `transit`, give each wanted expert a place and list the missing.
+    def assign(self, layer: CachedLayer, demand: Demand | None, transit: Transit | None) -> None:
+        """Score the demand (none wants every expert); with `transit`, place the missing experts."""
+        caching.assign(layer, demand, transit)
 
-        No demand wants them all. Once in `every` windows (0: never), a missing expert takes the
-        slot of the idle one that scores least, if it scores more.
+    def fetch(self, layer: CachedLayer, staged: tuple[Tensor, Tensor] | None = None) -> None:
+        """Copy the layer's errands from the host to their places.
+
+        Only backends with graphs are given `staged`: experts on the device, and their places.
         """
-        caching.assign(layer, demand, transit, every)
-
-    def fetch(self, layer: CachedLayer, *, in_background: bool) -> None:
-        """Copy the layer's errands from RAM to their places."""
         caching.fetch(layer)
 
     def gated_delta(

@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
+import warnings
+
 import torch
 
 from stages.experts.arena import GRANULE_BYTES
-from stages.kernels.operands import CachedLayer, Demand, Matrix, MlpWeights, Transit
+from stages.kernels.operands import (
+    CREDIT,
+    WINDOWS,
+    CachedLayer,
+    Demand,
+    Matrix,
+    MlpWeights,
+    Transit,
+)
+
+WHOLE = 256  # a share of the misses counts these parts
 
 
-def assign(layer: CachedLayer, demand: Demand | None, transit: Transit | None, every: int) -> None:
+def assign(layer: CachedLayer, demand: Demand | None, transit: Transit | None) -> None:
     wanted = torch.ones_like(layer.filled, dtype=torch.bool)
     if demand:
         counts = demand.counts
@@ -19,37 +31,49 @@ def assign(layer: CachedLayer, demand: Demand | None, transit: Transit | None, e
         wanted = counts > 0
     if transit is None:
         return
-    size = layer.offsets[-1] // GRANULE_BYTES
+    size, counters = layer.offsets[-1] // GRANULE_BYTES, layer.counters.tolist()
     homes, scores, wanted = layer.homes.cpu(), layer.scores.cpu(), wanted.cpu()
     housed = (homes >= 0) & (homes + size <= transit.limit)
     filled = layer.filled.cpu().bool() & housed
-    missing = wanted & ~filled
-    places, spare = homes.clone(), transit.start
-    adapts = every and layer.counters[2] % every == 0
-    for expert in torch.where(wanted & ~housed)[0].tolist():
-        # A slot that holds nothing goes first, and none that this window reads.
+    missing = torch.where(wanted & ~filled)[0]
+    # What is left over of the share is carried on, so that single misses take turns.
+    quota, credit = divmod(counters[CREDIT] + round(transit.share * WHOLE) * len(missing), WHOLE)
+    errands = missing[scores[missing].argsort(descending=True, stable=True)[:quota]]
+    places, spare = torch.where(filled, homes, -1), transit.start
+    adapts = transit.every and counters[WINDOWS] % transit.every == 0
+    for expert in errands.tolist():
+        # A slot that holds nothing goes first, and none that this window wants.
         worth = torch.where(housed & ~wanted, torch.where(filled, scores, -1.0), torch.inf)
         victim = int(worth.argmin())
-        if adapts and worth[victim] < scores[expert]:
+        if adapts and not housed[expert] and worth[victim] < scores[expert]:
             homes[[expert, victim]] = homes[[victim, expert]]
             housed[[expert, victim]] = torch.tensor([True, False])
-            places[expert] = homes[expert]
+        if housed[expert]:
+            places[expert], filled[expert] = homes[expert], True
         else:
             places[expert], spare = spare, spare + size
-    errands = torch.where(missing)[0]
     layer.homes.copy_(homes)
-    layer.filled.copy_((filled | wanted) & housed)
+    layer.filled.copy_(filled & housed)
     layer.places.copy_(places)
-    layer.errands[0], layer.errands[1 : 1 + len(errands)] = len(errands), errands
-    tally = [int(wanted.sum()) - len(errands), len(errands), 1]
-    layer.counters.add_(layer.counters.new_tensor(tally))
+    layer.errands[0], layer.errands[1 : 1 + quota] = quota, errands.sort().values
+    tally = (
+        int(wanted.sum()) - len(missing),
+        quota,
+        len(missing) - quota,
+        1,
+        credit - counters[CREDIT],
+    )
+    layer.counters[: len(tally)] += layer.counters.new_tensor(tally)
 
 
 def fetch(layer: CachedLayer) -> None:
     count, *errands = layer.errands.tolist()
-    places, arena = layer.places.tolist(), layer.matrices.gate.data
-    for expert in errands[:count]:
-        arena[places[expert] * GRANULE_BYTES :][: layer.offsets[-1]] = layer.host[expert]
+    places, memory = layer.places.tolist(), layer.matrices.gate.data
+    for stack, start in zip(layer.stacks, layer.offsets, strict=False):
+        with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors
+            matrices = torch.from_numpy(stack.data).flatten(1)
+        for expert in errands[:count]:
+            memory[places[expert] * GRANULE_BYTES + start :][: matrices.shape[1]] = matrices[expert]
 
 
 def by_place(cached: MlpWeights) -> MlpWeights:

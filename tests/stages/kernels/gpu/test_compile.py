@@ -33,7 +33,11 @@ def test_every_formats_decoder():
 @pytest.mark.parametrize(
     ("name", "memory", "own"),
     [
-        ("qwen3.8-flash-next", "tight", {"indexer._score", "residual._blend_many", "ngrams._gate"}),
+        (
+            "qwen3.8-flash-next",
+            "tight",
+            {"indexer._score", "residual._blend_many", "fetching._fetch", "mailbox._post"},
+        ),
         ("qwen3.6-35b-a3b", "roomy", {"attention._attend_tiles"}),
     ],
 )

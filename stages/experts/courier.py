@@ -1,0 +1,87 @@
+"""Sends experts that the host has picked to their places, on the card's copy engine.
+
+That engine is faster than a kernel that reads RAM, and leaves the card free to compute.
+"""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stages.experts.host import HostExperts
+from stages.kernels.operands import CachedLayer
+from stages.kernels.reference import Kernels
+
+
+class _Lane(NamedTuple):
+    stream: torch.cuda.Stream
+    buffer: Tensor  # on the device
+    bounce: Tensor | None  # pinned, for experts that are not
+    free: torch.cuda.Event  # the bounce buffer has been read
+
+
+class Courier:
+    """Two lanes take turns, so that one's copy runs while the other's is rearranged."""
+
+    def __init__(self, kernels: Kernels, buffers: Tensor, *, bounces: bool) -> None:
+        self._kernels, self._nbytes = kernels, buffers.shape[1]
+        self._lanes = [
+            _Lane(
+                torch.cuda.Stream(kernels.device, priority=-1),
+                buffer,
+                torch.empty(len(buffer), dtype=torch.uint8, pin_memory=True) if bounces else None,
+                torch.cuda.Event(),
+            )
+            for buffer in buffers
+        ]
+        self._turns = itertools.cycle(self._lanes)
+
+    def follow(self, stream: torch.cuda.Stream) -> None:
+        """Send nothing more until a stream has done what it holds now."""
+        for lane in self._lanes:
+            lane.stream.wait_stream(stream)
+
+    def send(
+        self, host: HostExperts, layer: CachedLayer, experts: Sequence[int], places: Sequence[int]
+    ) -> list[torch.cuda.Event]:
+        """Return the events that mark the experts' arrival."""
+        size = layer.offsets[-1]
+        for first in range(0, len(experts), self._nbytes // size):
+            run, lane = slice(first, first + self._nbytes // size), next(self._turns)
+            staged = lane.buffer[: len(experts[run]) * size].view(-1, size)
+            with torch.cuda.stream(lane.stream):
+                if host.pinned is not None:
+                    _copy_runs(host.pinned, experts[run], staged)
+                else:
+                    _copy_through(lane, host, layer.offsets, experts[run], staged)
+                targets = torch.tensor(places[run], dtype=torch.int32).pin_memory()
+                self._kernels.fetch(layer, (staged, targets.to(staged.device, non_blocking=True)))
+        return [lane.stream.record_event() for lane in self._lanes]
+
+
+def _copy_runs(pinned: Tensor, experts: Sequence[int], staged: Tensor) -> None:
+    """Neighbours go in one copy."""
+    for shift, run in itertools.groupby(enumerate(experts), lambda pair: pair[1] - pair[0]):
+        indices = [index for index, _ in run]
+        first, end = indices[0], indices[-1] + 1
+        staged[first:end].copy_(pinned[first + shift : end + shift], non_blocking=True)
+
+
+def _copy_through(
+    lane: _Lane, host: HostExperts, offsets: Sequence[int], experts: Sequence[int], staged: Tensor
+) -> None:
+    assert lane.bounce is not None
+    bounce = lane.bounce[: staged.numel()].view_as(staged)
+    lane.free.synchronize()
+    for stack, start in zip(host.stacks, offsets, strict=False):
+        with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors
+            matrices = torch.from_numpy(stack.data).flatten(1)
+        for row, expert in zip(bounce, experts, strict=True):
+            row[start : start + matrices.shape[1]] = matrices[expert]
+    staged.copy_(bounce, non_blocking=True)
+    lane.free.record()
