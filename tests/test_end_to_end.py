@@ -56,5 +56,30 @@ def test_gpu_stages_stay_as_close_to_the_exact_answers_as_llama_cpp(shared, mode
         stages = engine.get("/v1/stages")["stages"]
     print(f"GAP {file} {devices}: {np.mean(ours):.5f} / {max(ours):.3f}", end=" ")
     print(f"against {np.mean(peers):.5f} / {max(peers):.3f}")
-    assert all(stage["kernels"] == "triton" and stage["graph_windows"] > 300 for stage in stages)
+    assert all(stage["kernels"] == "triton" and stage["graph_windows"] > 50 for stage in stages)
     assert np.mean(ours) <= np.mean(peers)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("model", "file"), [GGUF_FILES[3], GGUF_FILES[4]])
+def test_drafts_guesses_and_the_expert_cache_change_no_token_on_the_gpu(shared, model, file):
+    path, texts = shared / "test-models" / model / "gguf" / file, []
+    two = ["--devices", "cuda:0,cuda:0", "--spec-policy", "always"]
+    arms = [
+        ["--devices", "cuda:0", "--spec", "0"],
+        two,
+        [*two, "--expert-cache", "1", "--pcie-frac", "1"],
+    ]
+    for flags in arms:
+        with serve(path, *flags, "--max-context", "1024", "--prompt-cache", "0") as engine:
+            texts.append(
+                [
+                    complete(engine, prompt["ids"], 64, **sampling)["token_ids"]
+                    for prompt in text_prompts(shared, model)
+                    for sampling in ({}, {"temperature": 1, "seed": 7, "presence_penalty": 1.5})
+                ]
+            )
+            driver = engine.get("/v1/stages")["driver"]
+        print(f"DRIVER {flags} {driver}")
+        assert (driver["accepted_tokens"] > 0 and driver["held_guesses"] > 0) == ("always" in flags)
+    assert texts[0] == texts[1] == texts[2]

@@ -8,6 +8,7 @@ Triton's interpreter must be off.
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -56,6 +57,9 @@ def compiling_kernels(capability):
 
     Launcher.__call__ = compile_only
     kernels.compile = lambda *_: None
+    # Without a card nothing is pinned; experts that are staged take the same kernel.
+    staged = torch.zeros(1, dtype=torch.uint8), torch.zeros(1, dtype=torch.int32)
+    kernels.fetch = partial(kernels.fetch, staged=staged)
     return kernels, compiled
 
 
