@@ -71,12 +71,11 @@ class Drafter:
         """Run the block over a sampled window, which fills its KV, and find where to go on."""
         tokens, outputs, segments = batch.next_tokens, batch.shape.outputs, batch.shape.segments
         if not outputs:
-            self._block(hidden, tokens, self._state, batch)
+            self._block.attend(hidden, tokens, self._state, batch)
             return
         samples = self._sampler.tokens(outputs)
-        streams = self._block(
-            hidden, tokens.index_put((batch.output_rows,), samples), self._state, batch
-        )
+        sampled = tokens.index_put((batch.output_rows,), samples)
+        streams = self._kernels.add(self._block.attend(hidden, sampled, self._state, batch))
         # A segment's last row has no next token to accept, so every segment has a first refusal.
         accepted = samples == tokens.index_select(0, batch.output_rows)
         refusals = torch.where(accepted, outputs, self._counting[:outputs])
@@ -110,14 +109,15 @@ class Drafter:
         layout, count = self._buffer.layout(_table_shape(plan)), plan.segments
         layout.upload()
         head, table_rows = self._block.head, self._outputs[:count] * plan.steps
-        streams, tokens = self._streams[:count], self._tokens[:count]
+        residual, tokens = Residual(self._streams[:count]), self._tokens[:count]
         for step in range(plan.steps):
             batch = self._step_batch(layout.tensors, table_rows + step, tokens)
             if step:
-                streams = self._block(head.hidden(Residual(streams)), tokens, self._state, batch)
+                residual = self._block.attend(head.hidden(residual), tokens, self._state, batch)
+            residual = self._block.finish(residual)
             # The block's row t stands for the model's row t + 1, whose noise it must share.
             batch = self._with_spans(batch, batch.span_table + self._one_later)
-            tokens = self._sampler.draft(head.logits(Residual(streams)), batch, step)
+            tokens = self._sampler.draft(head.logits(residual), batch, step)
 
     def collect(self, segments: Sequence[Segment]) -> list[list[Draft]]:
         """Return each segment's drafts, once the device has finished them."""

@@ -45,13 +45,13 @@ class Arena:
     def slots(self) -> int:
         return sum(map(len, self.places))
 
-    def borrow(self, wanted: int, buffers: int = 1) -> int | None:
-        """Return the granules of each buffer, if they fit, for layers that want so many experts."""
+    def borrow(self, wanted: tuple[int, ...], buffers: int = 1) -> int | None:
+        """Return each buffer's granules, if they fit, when each layer wants so many experts."""
         size = 0
         while (limit := self.granules - buffers * size) >= 0:
             need = max(
-                min(wanted, self.experts - bisect_right(places, limit - each)) * each
-                for places, each in zip(self.places, self._sizes, strict=True)
+                min(count, self.experts - bisect_right(places, limit - each)) * each
+                for count, places, each in zip(wanted, self.places, self._sizes, strict=True)
             )
             if need <= size:
                 return size

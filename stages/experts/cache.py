@@ -28,7 +28,7 @@ from stages.experts.swaps import Swap, Swapper
 from stages.experts.tables import Tables
 from stages.kernels.operands import CachedExperts, Demand, Transit, Work
 from stages.kernels.reference import Kernels
-from stages.messages import MAX_STEP_ROWS, STEP_ROWS, ExpertPlan
+from stages.messages import MAX_STEP_ROWS, STEP_ROWS, StagePlan
 from stages.weights.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
@@ -43,23 +43,26 @@ class ExpertCache:
     def __init__(
         self,
         layers: Sequence[tuple[Checkpoint, int]],
-        plan: ExpertPlan,
+        stage: StagePlan,
         kernels: Kernels,
-        threads: int,
         on_read: Callable[[int], None],
     ) -> None:
-        spec = layers[0][0].spec
-        assert spec.moe
+        spec, plan, threads = layers[0][0].spec, stage.experts, stage.threads
+        assert spec.moe and plan
         self._moe, self._kernels, self._plan = spec.moe, kernels, plan
         self._numbers = [number for _, number in layers]
+        # An MTP block comes last. Its experts see only one row of each slot, in the draft steps.
+        self._trunk_layers = stage.end_layer - stage.first_layer
+        self._draft_rows = stage.capacity.slots
         self._notices: list[str] = []
         offsets = [expert_offsets(*layer) for layer in layers]
         sizes = [starts[-1] for starts in offsets]
         self._hosts = self._open_hosts(layers, offsets, threads, on_read)
         self._pinned = self._hosts[0].pinned is not None
         self._arena = Arena(sizes, spec.moe.experts, plan.cache_bytes)
-        self._borrow = cache(self._arena.borrow)
+        self._borrow = cache(self._borrow_for)
         self._tables = tables = Tables(self._arena, self._hosts, offsets, kernels.device)
+        self._no_demand = Demand(None, torch.zeros_like(tables.filled[0]), 1.0, 0.0)
         self._courier, self.nbytes = None, plan.cache_bytes
         if kernels.graphs:
             buffers = tables.memory.new_empty(courier_bytes(sizes, spec.moe.experts)).view(2, -1)
@@ -181,19 +184,30 @@ class ExpertCache:
         uses, decay = rows * self._moe.experts_used, _ROW_DECAY**rows
         demand = Demand(chosen, counts, decay, (1 - decay) / (1 - _ROW_DECAY) / rows)
         streams = self._courier and rows > MAX_STEP_ROWS and uses >= _STREAM_USES * experts
-        if streams and (size := self._borrow(experts, 2)) is not None:
+        if streams and (size := self._borrow(rows, 2)) is not None:
             self._stream(index, size)
             self._kernels.assign(layer, demand, None)
             return layer.places
         share = routes.pcie_share if work else 1.0
-        size = self._borrow(min(uses, experts)) if share else 0
+        size = self._borrow(rows, 1) if share else 0
         assert size is not None
         # Under a swapper, only it changes what the slots hold.
         limit, every = self._arena.granules - size, 0 if self._swapper else routes.adapt_every
-        self._bring(
-            index, demand, Transit(limit, limit, share, every), work, in_step=rows <= MAX_STEP_ROWS
-        )
+        if index == 0 and size:
+            self._lend_draft_slots(limit)
+        transit = Transit(limit, limit, share, every)
+        self._bring(index, demand, transit, work, in_step=rows <= MAX_STEP_ROWS)
         return layer.places
+
+    def _borrow_for(self, rows: int, buffers: int) -> int | None:
+        seen = [rows] * self._trunk_layers + [min(rows, self._draft_rows)]
+        wanted = (count * self._moe.experts_used for count in seen[: len(self._numbers)])
+        return self._arena.borrow(tuple(wanted), buffers)
+
+    def _lend_draft_slots(self, limit: int) -> None:
+        """A layer learns what was borrowed as it runs, but the MTP block may not run at all."""
+        for layer in self._tables.layers[self._trunk_layers :]:
+            self._kernels.assign(layer, self._no_demand, Transit(limit, limit))
 
     def _bring(
         self,
@@ -219,8 +233,9 @@ class ExpertCache:
     def _stream(self, index: int, size: int) -> None:
         """Await a layer's experts, and send for all of the next one's while it is computed."""
         assert self._courier
-        layers, limit = self._tables.layers, self._arena.granules - 2 * size
+        layers, limit = self._tables.layers[: self._trunk_layers], self._arena.granules - 2 * size
         if index == 0:
+            self._lend_draft_slots(limit)
             for each, layer in enumerate(layers):
                 self._kernels.assign(layer, None, Transit(limit, limit + each % 2 * size))
             self._errands = self._tables.read_errands(slice(None))

@@ -25,11 +25,15 @@ class Layer:
         self._ffn_entry = Entry(source, "ffn_norm", "hc_ffn")
         self._ffn = Moe(source) if spec.moe else Mlp(source)
 
-    def __call__(self, residual: Residual, state: LayerState, batch: Batch) -> Residual:
+    def mix(self, residual: Residual, state: LayerState, batch: Batch) -> Residual:
+        """The half that looks back along the sequence, and so keeps state."""
         if self._ngrams:
             residual = self._ngrams(residual, state, batch)
         x, residual = self._mixer_entry(residual)
-        x, residual = self._ffn_entry(residual._replace(update=self._mixer(x, state, batch)))
+        return residual._replace(update=self._mixer(x, state, batch))
+
+    def feed_forward(self, residual: Residual) -> Residual:
+        x, residual = self._ffn_entry(residual)
         return residual._replace(update=self._ffn(x))
 
 
@@ -51,7 +55,7 @@ class Decoder:
     def __call__(self, streams: Tensor, states: Sequence[LayerState], batch: Batch) -> Residual:
         residual = Residual(streams)
         for layer, state in zip(self._layers, states, strict=False):  # the MTP block's may follow
-            residual = layer(residual, state, batch)
+            residual = layer.feed_forward(layer.mix(residual, state, batch))
         return residual
 
 

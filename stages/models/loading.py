@@ -54,7 +54,7 @@ def load_stage(
         cached = [(checkpoint, layer) for layer in layers] + (
             [(block, spec.layers)] if block else []
         )
-        cache = ExpertCache(cached, plan.experts, kernels, plan.threads, on_placed)
+        cache = ExpertCache(cached, plan, kernels, on_placed)
     in_ram = loaded
     source, ngrams, head, mtp = Source(checkpoint, kernels, on_placed, cache), None, None, None
     if spec.ngram and spec.ngram.layer in layers:

@@ -25,8 +25,8 @@ class MtpBlock:
         entry = Entry(source, "nextn.head_norm", "nextn.hc_head", injects=False)
         self.head = Head(source, entry, output)
 
-    def __call__(self, hidden: Tensor, tokens: Tensor, state: LayerState, batch: Batch) -> Tensor:
-        """Take a head's `hidden` and the rows' next tokens; return the block's residual streams."""
+    def attend(self, hidden: Tensor, tokens: Tensor, state: LayerState, batch: Batch) -> Residual:
+        """Take a head's `hidden` and the rows' next tokens. Every row needs this for the KV."""
         kernels, eps = self._kernels, self._spec.norm_eps
         rows, streams = len(hidden), len(self._hidden_norm)
         embedded = Residual(kernels.embed(self._embedding, tokens))
@@ -38,4 +38,8 @@ class MtpBlock:
             kernels.project(token, [self._token_projection]),
             hidden.new_zeros((rows, streams)) if self._spec.streams else None,  # gates of 1
         )
-        return kernels.add(self._layer(residual, state, batch))
+        return self._layer.mix(residual, state, batch)
+
+    def finish(self, residual: Residual) -> Residual:
+        """Only a row that drafts needs this."""
+        return self._layer.feed_forward(residual)

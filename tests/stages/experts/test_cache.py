@@ -37,7 +37,7 @@ def test_slots_never_overlap_and_every_window_can_borrow_enough(sizes, experts, 
     runs = sorted((place, place + size) for places, size in layers for place in places)
     assert all(a[1] <= b[0] for a, b in itertools.pairwise([*runs, (arena.granules,)]))
     for wanted in range(1, experts + 1):
-        borrowed = arena.borrow(wanted)
+        borrowed = arena.borrow((wanted,) * len(sizes))
         for places, size in layers:
             kept = sum(place + size <= arena.granules - borrowed for place in places)
             assert min(wanted, experts - kept) * size <= borrowed <= arena.granules
