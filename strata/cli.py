@@ -3,7 +3,7 @@
 import json
 import sys
 from io import TextIOWrapper
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
@@ -15,6 +15,9 @@ from strata.bench.command import bench
 from strata.options import AsJson, finite, require_model, resolve_words
 from strata.settings import Config, SettingsError, reference
 from strata.settings.report import Report, print_line
+
+if TYPE_CHECKING:
+    from strata.cluster.forecast import Forecast
 
 
 class Command(TyperCommand):
@@ -90,32 +93,44 @@ def show_config(
     as_json: AsJson = False,
     schema: Annotated[bool, Option("--schema", help="Print the config file's schema.")] = False,
 ) -> None:
-    """Show the effective config. Reads no weights and starts nothing."""
+    """Show the effective config and the memory plan. Reads no weights and starts nothing."""
     config = resolve_words(ctx)
     if schema:
         print(json.dumps(reference.schema(), indent=2))
-    elif as_json:
-        print(json.dumps(_with_local_model(config).to_json(), indent=2))
-    else:
-        Report(Console())(_with_local_model(config))
+        return
+    config, forecast = _with_local_model(config)
+    if as_json:
+        print(json.dumps(config.to_json() | {"plan": forecast and forecast.to_json()}, indent=2))
+        return
+    console = Console()
+    report = Report(console)
+    report(config)
+    if forecast:
+        forecast.show(console, report)
 
 
-def _with_local_model(config: Config) -> Config:
+def _with_local_model(config: Config) -> tuple[Config, "Forecast | None"]:
     if config.settings.model is None:
-        return config
+        return config, None
     from strata.hub import find_local_model
 
+    unchecked = "nothing is checked against the model"
     try:
         path = find_local_model(config.settings.model)
     except ModelError as error:  # the settings may be meant for another machine
-        return config.noting(f"nothing is checked against the model. {error}")
+        return config.noting(f"{unchecked}. {error}"), None
     if path is None:
-        return config.noting("nothing is checked against the model, which is not downloaded yet")
+        return config.noting(f"{unchecked}, which is not downloaded yet"), None
     from stages.weights.checkpoint import open_checkpoint
+    from strata.cluster.forecast import make_forecast
     from strata.cluster.mtp import find_mtp
 
     checkpoint = open_checkpoint(path)
-    return find_mtp(config.for_model(checkpoint.spec), checkpoint, download=False)[0]
+    config, block = find_mtp(config.for_model(checkpoint.spec), checkpoint, download=False)
+    try:
+        return config, make_forecast(checkpoint, block, config)
+    except StrataError as error:
+        return config.noting(f"there is no memory plan for this machine: {error}"), None
 
 
 app.command(cls=Command)(bench)

@@ -85,11 +85,13 @@ def test_without_batch_mtp_no_slot_holds_draft_state(model):
     def last_stage(flags):
         words = f"{model} --devices cpu,cpu --layer-split 2 --max-context 128 --strict {flags}"
         checkpoint, ram = open_checkpoint(model), Memory(1 << 34, 1 << 34)
-        config = resolve([*words.split(), "--dtype", "float32"], {}).for_model(checkpoint.spec)
+        config = resolve(
+            [*words.split(), "--dtype", "float32", "--pool-workers", "1"], {}
+        ).for_model(checkpoint.spec)
         config, block = find_mtp(config, checkpoint, download=False)
         plan = make_plan(checkpoint, block, config, [Device("cpu", Hardware("", 1), ram)] * 2, ram)
         placements = place_stages(["cpu", "cpu"], [], 1)
-        held = Runner(stage_plans(checkpoint, plan, placements, 1)[-1], lambda *_: None).describe()
+        held = Runner(stage_plans(checkpoint, plan, placements)[-1], lambda *_: None).describe()
         for use in ("weights", "state", "draft_state", "checkpoints"):
             assert held["bytes"][use] == pytest.approx(getattr(plan.stage_bytes[-1], use), rel=0.01)
         return plan, held["bytes"]

@@ -70,7 +70,7 @@ def may_spin(devices: Sequence[str], cores: int) -> bool:
 
 def place_stages(devices: Sequence[str], cores: Sequence[Core], threads: int) -> list[Placement]:
     """CPU stages divide the cores among them, if that leaves each enough for its threads."""
-    cards = [_card(name) for name in devices]
+    cards = [card_number(name) for name in devices]
     sharers = Counter(card for card in cards if card is not None)
     if sharers and max(sharers) >= (present := count_cards()):
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -113,6 +113,6 @@ def stage_environment(
     return {"HOME": str(Path.home()), "CUDA_VISIBLE_DEVICES": card, **counts}
 
 
-def _card(name: str) -> int | None:
+def card_number(name: str) -> int | None:
     kind, _, index = name.partition(":")
     return int(index or 0) if kind == "cuda" else None

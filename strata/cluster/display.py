@@ -1,4 +1,4 @@
-"""What the user sees while the stages load."""
+"""What the user sees of the memory plan, and while the stages load."""
 
 from __future__ import annotations
 
@@ -6,11 +6,14 @@ import time
 from collections.abc import Mapping
 from typing import Any, Self
 
+from msgspec.structs import asdict
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
-from stages.messages import PAGE_TOKENS, Capacity
-from strata.cluster.fitter import StageBytes, format_bytes
+from stages.messages import PAGE_TOKENS
+from strata.cluster.fitter import format_bytes
+from strata.cluster.plan import Plan
+from strata.cluster.ram import home_of
 from strata.settings.report import print_line
 
 _LINE_SECONDS = 5
@@ -60,24 +63,59 @@ class LoadingBars:
             self._printed[title] = amount, time.monotonic()
 
 
-def print_stage(
-    console: Console, stage: Mapping[str, Any], planned: StageBytes, capacity: Capacity
-) -> None:
-    """Print what a loaded stage runs on, and where its memory went."""
+def describe_plan(plan: Plan) -> dict[str, Any]:
+    """Return where the memory goes, as JSON."""
+    home = home_of(plan.config.settings) if any(plan.caches) else None
+    return {
+        "stages": [_describe_stage(plan, index) for index in range(len(plan.layers))],
+        "capacity": asdict(plan.capacity),
+        "ram": {"free_bytes": plan.ram.free_bytes, "home": home, "bytes": plan.ram_bytes._asdict()},
+    }
+
+
+def _describe_stage(plan: Plan, index: int) -> dict[str, Any]:
+    device, layers, cache = plan.devices[index], plan.layers[index], plan.caches[index]
+    parts = plan.stage_bytes[index]._asdict()
+    if context_bytes := device.memory.context_bytes:
+        unused = plan.allowed_bytes[index] + parts["runtime"] - sum(parts.values())
+        parts |= {"cuda_context": context_bytes, "spare": unused}
+    return {
+        "index": index,
+        "device": plan.config.settings.devices[index],
+        "device_model": device.hardware.model,
+        "layers": [layers[0], layers[-1]],
+        "bytes": parts,
+        "expert_cache": {"slots": cache.slots, "experts": cache.experts} if cache else None,
+    }
+
+
+def _list_bytes(parts: Mapping[str, int]) -> str:
+    return ", ".join(f"{use.replace('_', ' ')} {format_bytes(n)}" for use, n in parts.items())
+
+
+def print_stage(console: Console, stage: Mapping[str, Any], capacity: Mapping[str, int]) -> None:
+    """Print what a stage runs on, and where its memory goes. A loaded one names its kernels."""
     (first, last), index = stage["layers"], stage["index"]
-    parts = planned._asdict() | stage["bytes"]
-    memory = ", ".join(
-        f"{use.replace('_', ' ')} {format_bytes(count)}" for use, count in parts.items()
-    )
+    kernels = f", {stage['kernels']} kernels" if "kernels" in stage else ""
     room = (
-        f"slots {capacity.slots}, pages {capacity.pages:,} of {PAGE_TOKENS} tokens "
-        f"(+{capacity.parked_pages:,} in RAM), "
-        f"checkpoints {capacity.checkpoints} (+{capacity.parked_checkpoints} in RAM)"
+        f"slots {capacity['slots']}, pages {capacity['pages']:,} of {PAGE_TOKENS} tokens "
+        f"(+{capacity['parked_pages']:,} in RAM), "
+        f"checkpoints {capacity['checkpoints']} (+{capacity['parked_checkpoints']} in RAM)"
     )
+    if cache := stage["expert_cache"]:
+        slots, experts = cache["slots"], cache["experts"]
+        room += f"; expert slots {slots:,} for {experts:,} experts ({slots / experts:.0%})"
     print_line(
         console,
-        f"stage {index} on {stage['device']} ({stage['device_model']}): layers {first}-{last}, "
-        f"{stage['kernels']} kernels; {memory}; {room}",
+        f"stage {index} on {stage['device']} ({stage['device_model']}): layers {first}-{last}"
+        f"{kernels}; {_list_bytes(stage['bytes'])}; {room}",
     )
-    if stage["notice"]:
-        print_line(console, f"stage {index}: {stage['notice']}", "yellow")
+
+
+def print_ram(console: Console, ram: Mapping[str, Any]) -> None:
+    parts = {
+        f"{ram['home']} experts" if use == "experts" and ram["home"] else use: count
+        for use, count in ram["bytes"].items()
+    }
+    parts["spare"] = ram["free_bytes"] - sum(parts.values())
+    print_line(console, f"RAM, {format_bytes(ram['free_bytes'])} available: {_list_bytes(parts)}")

@@ -22,17 +22,20 @@ from stages.weights.checkpoint import Checkpoint
 from strata.cluster import devices
 from strata.cluster.actors import Actor, gather
 from strata.cluster.client import DriverClient
-from strata.cluster.display import LoadingBars, print_stage
+from strata.cluster.display import LoadingBars, describe_plan, print_ram, print_stage
+from strata.cluster.expert_settings import expert_plans, settle_loaded, settle_profile
 from strata.cluster.fitter import Device
 from strata.cluster.local_ray import local_ray
 from strata.cluster.mtp import find_mtp
 from strata.cluster.plan import Plan, make_plan
+from strata.cluster.threads import settle_threads, starting_threads
 from strata.driver.actor import DriverActor
 from strata.driver.protocol import Job, Output
 from strata.settings import Config
+from strata.settings.kinds import of_stage
+from strata.settings.report import print_line
 
 _DESCRIBE_SECONDS = 5
-_GPU_STAGE_THREADS = 8  # they only read the model's file and its n-gram rows
 
 
 @dataclass(frozen=True)
@@ -64,38 +67,33 @@ class Engine:
 def start_engine(
     checkpoint: Checkpoint, config: Config, console: Console, on_settled: Callable[[Config], None]
 ) -> Iterator[Engine]:
-    """Give an engine that is ready to answer. `on_settled` is called before any weight is read."""
+    """Give an engine that is ready to answer.
+
+    `on_settled` is called before any weight is read, and again with what loading has settled.
+    """
     cores = devices.host_cores()
     core_count = devices.usable_cores(cores)
-    config, names, threads = _settle_devices(config.for_model(checkpoint.spec), core_count)
+    config = config.for_model(checkpoint.spec)
+    if (names := config.settings.devices) == "auto":
+        names = devices.default_devices()[: checkpoint.spec.layers]
+    config, threads = starting_threads(config.settle("devices", names), core_count)
     placements = devices.place_stages(names, cores, threads)
     config, block = find_mtp(config, checkpoint, download=True)
     cards = {placement.card for placement in placements} - {None}
     with local_ray(actors=len(placements) + 1, gpus=len(cards)) as folder:
         driver, stages = _start_actors(folder, placements, threads)
-        measured = _measure(stages, placements)
-        plan = make_plan(checkpoint, block, config, measured, host_memory())
+        plan = make_plan(checkpoint, block, config, _measure(stages, placements), host_memory())
+        plan = settle_profile(settle_threads(plan, core_count), checkpoint)
         on_settled(plan.config)
-        _load(stages, stage_plans(checkpoint, plan, placements, threads), plan, console)
-        facts = _introduce(stages, placements, measured, plan, console)
+        print_ram(console, describe_plan(plan)["ram"])
+        _load(stages, stage_plans(checkpoint, plan, placements), plan, console)
+        accounts = gather([stage.call("describe") for stage in stages])
+        facts = _introduce(accounts, placements, plan, console)
+        config = settle_loaded(plan.config, accounts)
+        on_settled(config)
         spin = devices.may_spin(names, core_count)
         with closing(_run(driver, stages, plan, folder, spin)) as client:
-            yield Engine(plan.config, plan.capacity, client, driver, stages, facts)
-
-
-def _settle_devices(config: Config, cores: int) -> tuple[Config, tuple[str, ...], int]:
-    assert config.spec
-    names, asked = config.settings.devices, config.settings.pool_workers
-    if names == "auto":
-        names = devices.default_devices()[: config.spec.layers]
-    if asked != "auto":
-        threads = min(asked, cores)
-    elif "cpu" in names:
-        threads = max(1, cores // names.count("cpu"))
-    else:
-        threads = max(1, min(cores // len(names), _GPU_STAGE_THREADS))
-    reason = None if asked == "auto" else f"above the {cores} cores that can be used"
-    return config.settle("devices", names).settle("pool-workers", threads, reason), names, threads
+            yield Engine(config, plan.capacity, client, driver, stages, facts)
 
 
 def _start_actors(
@@ -129,9 +127,10 @@ def _measure(stages: Sequence[Actor], placements: Sequence[devices.Placement]) -
 
 
 def stage_plans(
-    checkpoint: Checkpoint, plan: Plan, placements: Sequence[devices.Placement], threads: int
+    checkpoint: Checkpoint, plan: Plan, placements: Sequence[devices.Placement]
 ) -> list[StagePlan]:
     settings = plan.config.settings
+    parts = zip(placements, plan.layers, expert_plans(plan), strict=True)
     return [
         StagePlan(
             model_path=str(checkpoint.path),
@@ -140,11 +139,12 @@ def stage_plans(
             end_layer=layers.stop,
             capacity=plan.capacity,
             exact=settings.dtype == "float32",
-            threads=threads,
+            threads=of_stage(settings.pool_workers, index),
             ngram_cache_rows=int(settings.ple_row_cache),
             mtp_path=plan.mtp_path,
+            experts=experts,
         )
-        for placement, layers in zip(placements, plan.layers, strict=True)
+        for index, (placement, layers, experts) in enumerate(parts)
     ]
 
 
@@ -161,28 +161,28 @@ def _load(
 
 
 def _introduce(
-    stages: Sequence[Actor],
+    accounts: Sequence[dict[str, Any]],
     placements: Sequence[devices.Placement],
-    measured: Sequence[Device],
     plan: Plan,
     console: Console,
 ) -> list[dict[str, Any]]:
     """Print each loaded stage, and return the facts about it that do not change."""
     facts = []
-    for index, account in enumerate(gather([stage.call("describe") for stage in stages])):
-        hardware, layers = measured[index].hardware, plan.layers[index]
-        fact = {
-            "index": index,
-            "pid": account["pid"],
-            "node": account["node"],
-            "device": placements[index].name,
-            "device_model": hardware.model,
-            "layers": [layers[0], layers[-1]],
-            "cpus": list(placements[index].cpus),
-            "read_bytes_per_second": hardware.read_bytes_per_second,
-        }
-        print_stage(console, fact | account, plan.stage_bytes[index], plan.capacity)
-        facts.append(fact)
+    stages = zip(describe_plan(plan)["stages"], accounts, placements, plan.devices, strict=True)
+    for planned, account, placement, device in stages:
+        held = {"kernels": account["kernels"], "bytes": planned["bytes"] | account["bytes"]}
+        print_stage(console, planned | held, asdict(plan.capacity))
+        if account["notice"]:
+            print_line(console, f"stage {planned['index']}: {account['notice']}", "yellow")
+        facts.append(
+            {name: planned[name] for name in ("index", "device", "device_model", "layers")}
+            | {
+                "pid": account["pid"],
+                "node": account["node"],
+                "cpus": list(placement.cpus),
+                "read_bytes_per_second": device.hardware.read_bytes_per_second,
+            }
+        )
     return facts
 
 

@@ -13,6 +13,7 @@ from stages.state.sizes import parked_bytes, sampler_bytes, state_bytes, workspa
 from stages.weights.checkpoint import Checkpoint
 from stages.weights.spec import ModelSpec
 from strata.cluster import split as splits
+from strata.cluster.caches import Cache, Experts, experts_of, size_cache
 from strata.cluster.split import Budget, Costs, Split
 from strata.driver.pages import pages_for
 from strata.driver.policy import Policy
@@ -21,6 +22,7 @@ from strata.settings import Settings
 MIB = 1 << 20
 RUNTIME_BYTES = 256 * MIB  # what torch's allocator does not see: compiled kernels and graphs
 MARGIN_SHARE = 32
+FLOOR_MARGIN_SHARE = 4  # a cache is near its floor within one part in so many of it
 SLOT_TOKENS = 256  # a slot without this much KV to its name could only wait
 
 
@@ -37,6 +39,7 @@ class StageBytes(NamedTuple):
     checkpoints: int
     workspace: int
     runtime: int
+    expert_cache: int = 0
 
 
 class Sizes(NamedTuple):
@@ -88,7 +91,10 @@ def policy_of(settings: Settings, spec: ModelSpec, sizes: Sizes) -> Policy:
 
 
 class Fitter:
-    """Answers whether some sizes fit, and with which split. `block` is the MTP block."""
+    """Answers whether some sizes fit, and with which split. `block` is the MTP block.
+
+    If it `may_cache`, a GPU stage fits as soon as its smallest expert cache does.
+    """
 
     def __init__(
         self,
@@ -96,7 +102,10 @@ class Fitter:
         block: Checkpoint | None,
         settings: Settings,
         budgets: list[Budget],
+        *,
+        may_cache: bool,
     ) -> None:
+        self._experts = experts_of(checkpoint, block) if may_cache else None
         self._spec = spec = checkpoint.spec
         self._settings, self._budgets, self._exact = settings, budgets, settings.dtype == "float32"
         self._layers = layers = range(spec.layers)
@@ -142,10 +151,9 @@ class Fitter:
         return sum(parked_bytes(self._spec, n, capacity, exact=self._exact) for n in layers)
 
     def split(self, sizes: Sizes) -> Split | None:
-        costs, given = self._costs(sizes), self._settings.layer_split
-        if given == "auto":
-            return splits.fastest_split(costs, self._budgets)
-        overfull = splits.overfull_pool(splits.needed_bytes(costs, given), self._budgets)
+        if (given := self._settings.layer_split) == "auto":
+            return splits.fastest_split(self._costs(sizes), self._budgets)
+        overfull = splits.overfull_pool(self._needs(sizes, given), self._budgets)
         return None if overfull else given
 
     def fits(self, sizes: Sizes) -> bool:
@@ -155,23 +163,42 @@ class Fitter:
         """Whether they fit with a margin, which the allocator's fragments and graphs may want."""
         if (split := self.split(sizes)) is None:
             return False
-        needs = [n + n // MARGIN_SHARE for n in splits.needed_bytes(self._costs(sizes), split)]
+        needs = [n + n // MARGIN_SHARE for n in self._needs(sizes, split)]
         return not splits.overfull_pool(needs, self._budgets)
+
+    def clears_floor(self, sizes: Sizes) -> bool:
+        """Whether they fit, and leave no expert cache near its floor."""
+        return self.fits(sizes) and all(
+            room >= min(own.total_bytes, own.floor_bytes + own.floor_bytes // FLOOR_MARGIN_SHARE)
+            for own, room, _ in self._rooms(sizes)
+            if own
+        )
+
+    def caches(self, sizes: Sizes) -> list[Cache | None]:
+        asked = self._settings.expert_cache
+        slots = asked if isinstance(asked, int) else None
+        return [
+            size_cache(own, room, (need - own.floor_bytes) // MARGIN_SHARE, slots) if own else None
+            for own, room, need in self._rooms(sizes)
+        ]
 
     def stage_bytes(self, sizes: Sizes) -> list[StageBytes]:
         split, capacity = self.split(sizes), self.capacity(sizes)
         assert split is not None
-        stages = []
-        for stage, layers in enumerate(splits.layer_ranges(split, len(self._layers))):
+        stages, ranges = [], splits.layer_ranges(split, len(self._layers))
+        parts = zip(ranges, self._cacheable(sizes, split), self.caches(sizes), strict=True)
+        for stage, (layers, experts, cache) in enumerate(parts):
             state = self._state_bytes(layers, replace(capacity, checkpoints=0))
+            weights = self._end_bytes[stage] + sum(self._weight_bytes[n] for n in layers)
             stages.append(
                 StageBytes(
-                    weights=self._end_bytes[stage] + sum(self._weight_bytes[n] for n in layers),
+                    weights=weights - experts.total_bytes if experts and cache else weights,
                     state=state,
                     draft_state=self._draft_bytes(stage, capacity),
                     checkpoints=self._state_bytes(layers, capacity) - state,
                     workspace=self._workspace_bytes(stage, capacity),
                     runtime=RUNTIME_BYTES,
+                    expert_cache=cache.arena_bytes + cache.courier_bytes if cache else 0,
                 )
             )
         return stages
@@ -183,20 +210,35 @@ class Fitter:
 
     def shortfall(self, sizes: Sizes) -> str:
         """Say, in numbers, why these do not fit."""
-        costs, given = self._costs(sizes), self._settings.layer_split
+        given = self._settings.layer_split
+        least = "with the smallest expert cache, " if self._experts else ""
         if given == "auto":
-            need = sum(costs.layer_bytes) + sum(costs.stage_bytes)
-            stages = range(len(self._budgets))
+            stages, layers = range(len(self._budgets)), len(self._layers)
+            need = sum(self._needs(sizes, tuple(n * layers // len(stages) for n in stages[1:])))
             subject = "it needs" if len(stages) == 1 else "cut between whole layers, it needs"
-            return f"{subject} {format_bytes(need)}, and {self._room(stages)}"
-        needs = splits.needed_bytes(costs, given)
+            return f"{least}{subject} {format_bytes(need)}, and {self._room(stages)}"
+        needs = self._needs(sizes, given)
         pool = splits.overfull_pool(needs, self._budgets)
         assert pool
         need, names = sum(needs[stage] for stage in pool.stages), ", ".join(map(str, pool.stages))
         subject = f"stage {names} needs" if len(pool.stages) == 1 else f"stages {names} need"
-        return f"with this --layer-split, {subject} {format_bytes(need)}, and " + self._room(
-            pool.stages
-        )
+        room = self._room(pool.stages)
+        return f"{least}with this --layer-split, {subject} {format_bytes(need)}, and {room}"
+
+    def _needs(self, sizes: Sizes, split: Split) -> list[int]:
+        return splits.needed_bytes(self._costs(sizes), split, self._budgets)
+
+    def _cacheable(self, sizes: Sizes, split: Split) -> list[Experts | None]:
+        costs, ranges = self._costs(sizes), splits.layer_ranges(split, len(self._layers))
+        return [splits.cacheable(costs, *pair) for pair in zip(self._budgets, ranges, strict=True)]
+
+    def _rooms(self, sizes: Sizes) -> list[tuple[Experts | None, int, int]]:
+        """Return the experts that each stage may cache, its bytes for them, and its least need."""
+        split = self.split(sizes)
+        assert split is not None
+        experts, needs = self._cacheable(sizes, split), self._needs(sizes, split)
+        rooms = splits.expert_rooms(needs, experts, self._budgets)
+        return list(zip(experts, rooms, needs, strict=True))
 
     def _room(self, stages: Sequence[int]) -> str:
         rooms = []
@@ -233,4 +275,5 @@ class Fitter:
                 for stage, weights in enumerate(self._end_bytes)
             ),
             head_read_bytes=self._head_read_bytes,
+            experts=self._experts,
         )

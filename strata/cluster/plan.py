@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-
-from msgspec.structs import replace
+from functools import partial
 
 from stages.errors import DeviceError
 from stages.messages import Capacity
@@ -13,6 +12,7 @@ from stages.probe import Memory
 from stages.weights.checkpoint import Checkpoint
 from strata.cluster import sizing
 from strata.cluster import split as splits
+from strata.cluster.caches import Cache
 from strata.cluster.fitter import (
     RUNTIME_BYTES,
     Device,
@@ -20,31 +20,29 @@ from strata.cluster.fitter import (
     Sizes,
     StageBytes,
     budgets_of,
-    format_bytes,
     policy_of,
 )
-from strata.driver.pages import pages_for
+from strata.cluster.ram import GIVEN_PARKED_SHARE, RamBytes, parkable, plan_ram, within_limit
 from strata.driver.policy import Policy
 from strata.settings import Config, Settings
-
-AUTO_ROW_CACHE_SHARE = 32  # it takes at most one part in so many of RAM
-AUTO_ROW_CACHE_ROWS = 1 << 23
-ROW_KEY_BYTES = 8
-# Parked state takes one part in so many of the RAM that is left: the second for a given count.
-PARKED_SHARE, GIVEN_PARKED_SHARE = 4, 2
+from strata.settings.kinds import by_stage
 
 FitterFor = Callable[[Config], Fitter]
 
 
 @dataclass(frozen=True)
 class Plan:
-    config: Config  # with nothing left to settle
+    config: Config  # with all settled but the threads, and what the stages find out as they load
     capacity: Capacity
     policy: Policy
     mtp_path: str | None  # of a block that is to be loaded, and is not the model's own
     layers: list[range]
     stage_bytes: list[StageBytes]
     allowed_bytes: list[int]  # the most that each stage may allocate through torch
+    caches: list[Cache | None]
+    devices: Sequence[Device]
+    ram: Memory
+    ram_bytes: RamBytes
 
 
 def make_plan(
@@ -56,19 +54,31 @@ def make_plan(
 ) -> Plan:
     """`config` has been through `for_model` and `find_mtp`, and its devices are settled."""
     spec, asked = checkpoint.spec, config.settings
+    ram = within_limit(ram, asked.ram_limit_mib)
+    devices = [
+        d._replace(memory=within_limit(d.memory, asked.ram_limit_mib))
+        if d.memory_name == "cpu"
+        else d
+        for d in devices
+    ]
     budgets = budgets_of(devices, asked.vram_reserve_mib, asked.vram_limit_mib)
 
-    def fitter_for(config: Config) -> Fitter:
-        return Fitter(checkpoint, block if config.settings.mtp else None, config.settings, budgets)
+    def new_fitter(config: Config, may_cache: bool) -> Fitter:
+        drafter = block if config.settings.mtp else None
+        return Fitter(checkpoint, drafter, config.settings, budgets, may_cache=may_cache)
 
-    wanted = sizing.wanted_sizes(asked, fitter_for(config), spec.context, ram)
+    wanted = sizing.wanted_sizes(asked, new_fitter(config, False), spec.context, ram)
+    is_lean = _needs_cache(config, new_fitter, sizing.useful_sizes(asked, wanted))
+    if is_lean:
+        wanted = sizing.lean_sizes(asked, wanted)
+    fitter_for = partial(new_fitter, may_cache=is_lean)
     config = _drop_crowding_block(config, fitter_for, wanted)
-    config, sizes = _settle_sizes(config, fitter_for, wanted, ram)
+    config, sizes = _settle_sizes(config, fitter_for, wanted, ram, is_lean=is_lean)
     fitter = fitter_for(config)
-    spare_bytes = max(0, ram.free_bytes - fitter.ram_bytes(sizes))
-    config, row_cache_bytes = _settle_row_cache(config, checkpoint, ram, spare_bytes)
-    config, capacity = _settle_prompt_cache(config, fitter, sizes, spare_bytes - row_cache_bytes)
-    stage_bytes, split = fitter.stage_bytes(sizes), config.settings.layer_split
+    caches, stage_bytes = fitter.caches(sizes), fitter.stage_bytes(sizes)
+    config = _report_caches(config, caches)
+    config, capacity, ram_bytes = plan_ram(config, checkpoint, fitter, sizes, ram)
+    split = config.settings.layer_split
     assert split != "auto"
     allowed = splits.allowed_bytes([sum(parts) for parts in stage_bytes], budgets)
     is_separate = block and capacity.drafts and block.path != checkpoint.path
@@ -80,7 +90,38 @@ def make_plan(
         layers=splits.layer_ranges(split, spec.layers),
         stage_bytes=stage_bytes,
         allowed_bytes=[each - RUNTIME_BYTES for each in allowed],
+        caches=caches,
+        devices=devices,
+        ram=ram,
+        ram_bytes=ram_bytes,
     )
+
+
+def _needs_cache(
+    config: Config, new_fitter: Callable[[Config, bool], Fitter], useful: Sizes
+) -> bool:
+    asked = config.settings.expert_cache
+    if asked is None:
+        return False
+    if not new_fitter(config, False).fits(useful):
+        return True
+    return asked != "auto" and any(new_fitter(config, True).caches(useful))
+
+
+def _report_caches(config: Config, caches: Sequence[Cache | None]) -> Config:
+    asked, counts = config.settings.expert_cache, [c.slots if c else None for c in caches]
+    if not isinstance(asked, int):
+        reason = "the experts do not all fit beside a useful context" if any(caches) else None
+        return config.settle("expert-cache", by_stage(counts), reason)
+    reasons = {
+        "below the smallest cache, which holds one layer's experts": any(
+            cache and cache.slots > asked for cache in caches
+        ),
+        "too large for the memory": any(cache and cache.slots < asked for cache in caches),
+        "without effect when every expert is on its device": not any(caches),
+    }
+    reason = " and ".join(text for text, holds in reasons.items() if holds)
+    return config.settle("expert-cache", by_stage(counts), reason)
 
 
 def _drop_crowding_block(config: Config, fitter_for: FitterFor, wanted: Sizes) -> Config:
@@ -99,16 +140,16 @@ def _drop_crowding_block(config: Config, fitter_for: FitterFor, wanted: Sizes) -
 
 
 def _settle_sizes(
-    config: Config, fitter_for: FitterFor, wanted: Sizes, ram: Memory
+    config: Config, fitter_for: FitterFor, wanted: Sizes, ram: Memory, *, is_lean: bool
 ) -> tuple[Config, Sizes]:
     settings, fitter, least = config.settings, fitter_for(config), sizing.least_sizes(wanted)
     if not fitter.fits(least):
         raise DeviceError(_too_large(fitter, settings, least))
     given = sizing.given_sizes(settings, wanted)
     if settings.prompt_cache != "auto":
-        in_ram = _parkable(fitter, ram.free_bytes - fitter.ram_bytes(least), GIVEN_PARKED_SHARE)
+        in_ram = parkable(fitter, ram.free_bytes - fitter.ram_bytes(least), GIVEN_PARKED_SHARE)
         given = given._replace(checkpoints=max(0, wanted.checkpoints - in_ram))
-    sizes = sizing.needed_sizes(fitter.fits, wanted, given)
+    sizes = sizing.needed_sizes(fitter, wanted, given)
     config = config.settle("layer-split", fitter.split(sizes))
     placed = fitter_for(config)
 
@@ -118,11 +159,16 @@ def _settle_sizes(
             "cpu" not in settings.devices or placed.state_bytes(sizes) <= share
         )
 
-    sizes = sizing.ample_sizes(fits_modestly, wanted, sizes)
-    return _report_sizes(config, fitter, wanted, sizes), sizes
+    if not is_lean:
+        sizes = sizing.ample_sizes(fits_modestly, wanted, sizes)
+    purpose = "kept small for the expert cache" if is_lean else "a modest share of RAM"
+    return _report_sizes(config, fitter, wanted, sizes, purpose), sizes
 
 
-def _report_sizes(config: Config, fitter: Fitter, wanted: Sizes, sizes: Sizes) -> Config:
+def _report_sizes(
+    config: Config, fitter: Fitter, wanted: Sizes, sizes: Sizes, purpose: str
+) -> Config:
+    """`purpose` says why less than the model's whole context was wanted."""
     assert config.spec
     for flag, name in (("prefill", "rows"), ("max-context", "context"), ("batch", "slots")):
         size, most, reason = getattr(sizes, name), getattr(wanted, name), None
@@ -132,7 +178,7 @@ def _report_sizes(config: Config, fitter: Fitter, wanted: Sizes, sizes: Sizes) -
             shortfall = fitter.shortfall(sizing.resized(sizes, name, most))
             reason = f"too large for the memory ({shortfall})"
         elif config.effective[flag] == "auto" and name == "context" and size < config.spec.context:
-            reason = f"a modest share of RAM; the model takes up to {config.spec.context}"
+            reason = f"{purpose}; the model takes up to {config.spec.context}"
         config = config.settle(flag, size, reason)
     return config
 
@@ -143,53 +189,9 @@ def _too_large(fitter: Fitter, settings: Settings, sizes: Sizes) -> str:
         bounds = f" free after --vram-reserve-mib {settings.vram_reserve_mib}"
         if settings.vram_limit_mib is not None:
             bounds += f" and within --vram-limit-mib {settings.vram_limit_mib}"
+    if "cpu" in settings.devices and settings.ram_limit_mib is not None:
+        bounds = f"{bounds or ' free'} within --ram-limit-mib {settings.ram_limit_mib}"
     return (
         f"the model does not fit in memory, even with a context of {sizes.context} tokens: "
         f"{fitter.shortfall(sizes)}{bounds or ' free'}"
     )
-
-
-def _settle_row_cache(
-    config: Config, checkpoint: Checkpoint, ram: Memory, spare_bytes: int
-) -> tuple[Config, int]:
-    """Also return the bytes that it takes."""
-    ngram, asked = checkpoint.spec.ngram, config.settings.ple_row_cache
-    if ngram is None:
-        return config, 0
-    row_bytes = checkpoint.ngram_shards[0].data.shape[-1] + ROW_KEY_BYTES
-    if asked == "auto":
-        rows = min(ram.total_bytes // AUTO_ROW_CACHE_SHARE, spare_bytes // 2) // row_bytes
-        rows, reason = min(rows, AUTO_ROW_CACHE_ROWS, sum(ngram.head_sizes)), None
-    else:
-        rows = min(asked, spare_bytes // row_bytes)
-        reason = f"too large for the {format_bytes(spare_bytes)} of RAM that is left"
-    return config.settle("ple-row-cache", rows, reason), rows * row_bytes
-
-
-def _parkable(fitter: Fitter, spare_bytes: int, share: int) -> int:
-    """Return how many checkpoints a share of the spare RAM holds."""
-    each_bytes = max(1, fitter.parked_bytes(checkpoints=1))
-    return min(max(0, spare_bytes) // share // each_bytes, sizing.MAX_CHECKPOINTS)
-
-
-def _settle_prompt_cache(
-    config: Config, fitter: Fitter, sizes: Sizes, spare_bytes: int
-) -> tuple[Config, Capacity]:
-    """RAM takes the checkpoints that the devices do not hold, and then pages."""
-    prefixes, parked, reason = sizing.wanted_prefixes(config.settings), 0, None
-    is_auto = config.settings.prompt_cache == "auto"
-    if each_bytes := fitter.parked_bytes(checkpoints=1):
-        room = _parkable(fitter, spare_bytes, PARKED_SHARE if is_auto else GIVEN_PARKED_SHARE)
-        parked = min(prefixes - sizes.checkpoints, room)
-        prefixes = sizes.checkpoints + parked
-        if prefixes < sizing.wanted_prefixes(config.settings):
-            reason = (
-                f"{'limited by' if is_auto else 'too large for'} the memory (at "
-                f"{format_bytes(each_bytes)} each, the devices hold {sizes.checkpoints} "
-                f"and RAM {parked})"
-            )
-    room_bytes = max(0, spare_bytes // PARKED_SHARE - parked * each_bytes)
-    pages = room_bytes // max(1, fitter.parked_bytes(pages=1))
-    pages = min(pages, prefixes * pages_for(sizes.context), sizing.AMPLE_PAGES)
-    capacity = replace(fitter.capacity(sizes), parked_checkpoints=parked, parked_pages=pages)
-    return config.settle("prompt-cache", prefixes, reason), capacity

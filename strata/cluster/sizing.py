@@ -15,7 +15,7 @@ Fits = Callable[[Sizes], bool]
 
 MIN_CONTEXT, ROOMY_CONTEXT, USEFUL_CONTEXT = 256, 8192, 32_768
 MIN_PREFILL, CPU_PREFILL, GPU_PREFILL = 64, 512, 4096
-FEW_SLOTS, CPU_SLOTS, GPU_SLOTS, MAX_SLOTS = 4, 8, 32, 256
+LEAN_SLOTS, FEW_SLOTS, CPU_SLOTS, GPU_SLOTS, MAX_SLOTS = 2, 4, 8, 32, 256
 AMPLE_PAGES = pages_for(1 << 20)
 AUTO_PREFIXES = 32
 MAX_CHECKPOINTS = 1 << 16  # on the devices, and again in RAM; it only bounds the search
@@ -65,6 +65,25 @@ def wanted_sizes(settings: Settings, fitter: Fitter, model_context: int, ram: Me
     return Sizes(context, min(rows, context), slots, 0, min(checkpoints, MAX_CHECKPOINTS))
 
 
+def lean_sizes(settings: Settings, wanted: Sizes) -> Sizes:
+    """Return what is worth having beside an expert cache, to which every spare byte is speed."""
+    context, slots = wanted.context, wanted.slots
+    if settings.max_context == "auto":
+        context = min(context, max(USEFUL_CONTEXT, wanted.rows))
+    if settings.batch == "auto":
+        slots = max(LEAN_SLOTS, _given_slots(settings))
+    return Sizes(context, wanted.rows, slots)
+
+
+def useful_sizes(settings: Settings, wanted: Sizes) -> Sizes:
+    """Return the least sizes for which it is worth keeping every expert on the devices."""
+    given = given_sizes(settings, wanted)
+    return given._replace(
+        context=max(given.context, min(USEFUL_CONTEXT, wanted.context)),
+        rows=max(given.rows, min(CPU_PREFILL, wanted.rows)),
+    )
+
+
 def wanted_prefixes(settings: Settings) -> int:
     return AUTO_PREFIXES if settings.prompt_cache == "auto" else settings.prompt_cache
 
@@ -87,8 +106,9 @@ def _given_slots(settings: Settings) -> int:
     return 1 if settings.batch_groups == "auto" else min(settings.batch_groups, MAX_SLOTS)
 
 
-def needed_sizes(fits: Fits, wanted: Sizes, given: Sizes) -> Sizes:
+def needed_sizes(fitter: Fitter, wanted: Sizes, given: Sizes) -> Sizes:
     """Return the sizes that are worth a slower split."""
+    fits = fitter.fits
     sizes = grown(least_sizes(wanted), fits, "context", given.context)
     sizes = grown(sizes, fits, "rows", given.rows)
     # A count that must be lowered in any case does not get to crowd out the context first.
@@ -100,11 +120,10 @@ def needed_sizes(fits: Fits, wanted: Sizes, given: Sizes) -> Sizes:
         ("rows", CPU_PREFILL),
         ("context", USEFUL_CONTEXT),
         ("slots", max(FEW_SLOTS, given.slots)),
-        ("rows", wanted.rows),
-        ("context", wanted.context),
     ):
         sizes = grown(sizes, fits, name, min(most, getattr(wanted, name)))
-    return sizes
+    sizes = grown(sizes, fitter.clears_floor, "rows", wanted.rows)
+    return grown(sizes, fits, "context", wanted.context)
 
 
 def ample_sizes(fits: Fits, wanted: Sizes, sizes: Sizes) -> Sizes:

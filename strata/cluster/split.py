@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache
@@ -9,7 +10,12 @@ from itertools import accumulate, groupby, pairwise
 
 from msgspec import Struct
 
+from strata.cluster.caches import Experts
+
 Split = tuple[int, ...]  # the first layer of each stage but the first
+
+MISS_BYTES_PER_SECOND = 50 * 10**9  # about what a link and some CPU threads serve together
+_SHARE_STEPS = 1 << 16
 
 
 class Budget(Struct, frozen=True):
@@ -28,6 +34,7 @@ class Costs(Struct, frozen=True, kw_only=True):
     layer_read_bytes: tuple[int, ...]
     stage_bytes: tuple[int, ...]  # what each stage holds whichever layers it has
     head_read_bytes: int
+    experts: Experts | None = None  # the part of all that which a GPU stage may leave in RAM
 
 
 class Pool(Struct, frozen=True):
@@ -51,12 +58,44 @@ def pools_of(budgets: Sequence[Budget]) -> list[Pool]:
     return pools
 
 
-def needed_bytes(costs: Costs, split: Split) -> list[int]:
-    ranges = layer_ranges(split, len(costs.layer_bytes))
-    return [
-        fixed + sum(costs.layer_bytes[layers.start : layers.stop])
-        for fixed, layers in zip(costs.stage_bytes, ranges, strict=True)
-    ]
+def cacheable(costs: Costs, budget: Budget, layers: range) -> Experts | None:
+    """Return the experts that a stage may cache. The last one's include the MTP block's."""
+    if costs.experts is None or budget.memory_name == "cpu":
+        return None
+    is_last = layers.stop == len(costs.layer_bytes)
+    return costs.experts.part(slice(layers.start, None if is_last else layers.stop))
+
+
+def needed_bytes(costs: Costs, split: Split, budgets: Sequence[Budget]) -> list[int]:
+    """Return the least that each stage needs, which is with its smallest cache."""
+    needs, ranges = [], layer_ranges(split, len(costs.layer_bytes))
+    for fixed, layers, budget in zip(costs.stage_bytes, ranges, budgets, strict=True):
+        whole = fixed + sum(costs.layer_bytes[layers.start : layers.stop])
+        experts = cacheable(costs, budget, layers)
+        needs.append(whole - experts.total_bytes + experts.floor_bytes if experts else whole)
+    return needs
+
+
+def expert_rooms(
+    needs: Sequence[int], experts: Sequence[Experts | None], budgets: Sequence[Budget]
+) -> list[int]:
+    """Return each stage's bytes for experts. Those on one card hold equal shares of theirs."""
+
+    def extra_bytes(stage: int, share: int) -> int:
+        if not (own := experts[stage]):
+            return 0
+        wanted = max(0, own.total_bytes * share // _SHARE_STEPS - own.floor_bytes)
+        return min(wanted, budgets[stage].own_bytes - needs[stage])
+
+    def extras_in(pool: Pool) -> list[int]:
+        def is_overfull(share: int) -> bool:
+            return sum(needs[s] + extra_bytes(s, share) for s in pool.stages) > pool.size_bytes
+
+        share = bisect_left(range(_SHARE_STEPS + 1), True, key=is_overfull) - 1
+        return [extra_bytes(stage, share) for stage in pool.stages]
+
+    extras = [extra for pool in pools_of(budgets) for extra in extras_in(pool)]
+    return [own.floor_bytes + n if own else 0 for own, n in zip(experts, extras, strict=True)]
 
 
 def overfull_pool(needs: Sequence[int], budgets: Sequence[Budget]) -> Pool | None:
@@ -85,6 +124,20 @@ def fastest_split(costs: Costs, budgets: Sequence[Budget]) -> Split | None:
     pool_of = {stage: pool for pool in pools_of(budgets) for stage in pool.stages}
 
     @cache
+    def need_and_time(stage: int, first: int, end: int) -> tuple[int, int]:
+        budget, pool = budgets[stage], pool_of[stage]
+        need = costs.stage_bytes[stage] + held[end] - held[first]
+        read_bytes = read[end] - read[first] + (stage == last) * costs.head_read_bytes
+        picoseconds = read_bytes * 10**12 // budget.read_bytes_per_second
+        if experts := cacheable(costs, budget, range(first, end)):
+            need -= experts.total_bytes
+            room = min(budget.own_bytes, pool.size_bytes // len(pool.stages)) - need
+            missed = experts.missed_bytes(max(room, experts.floor_bytes))
+            picoseconds += missed * 10**12 // MISS_BYTES_PER_SECOND
+            need += experts.floor_bytes
+        return need, picoseconds
+
+    @cache
     def best(stage: int, first: int, taken_bytes: int) -> tuple[list[int], Split] | None:
         """Return the times from this stage on, slowest first, and where these stages start."""
         if stage > last:
@@ -92,12 +145,10 @@ def fastest_split(costs: Costs, budgets: Sequence[Budget]) -> Split | None:
         budget, pool = budgets[stage], pool_of[stage]
         options = []
         for end in range(layers if stage == last else first + 1, layers - (last - stage) + 1):
-            need = costs.stage_bytes[stage] + held[end] - held[first]
+            need, picoseconds = need_and_time(stage, first, end)
             if need > min(budget.own_bytes, pool.size_bytes - taken_bytes):
                 break
             if rest := best(stage + 1, end, taken_bytes + need if stage + 1 in pool.stages else 0):
-                read_bytes = read[end] - read[first] + (stage == last) * costs.head_read_bytes
-                picoseconds = read_bytes * 10**12 // budget.read_bytes_per_second
                 options.append((sorted([picoseconds, *rest[0]], reverse=True), (first, *rest[1])))
         return min(options, default=None)
 

@@ -24,6 +24,7 @@ class Config:
     notices: tuple[str, ...]  # on input that is not a setting
     changes: tuple[Change, ...] = ()
     spec: ModelSpec | None = None
+    loaded: bool = False
 
     def settle(self, name: str, value: Any, reason: str | None = None) -> Config:
         """Fills in an "auto" or overrules a value; `reason` completes "--name value is ..."."""
@@ -41,11 +42,15 @@ class Config:
         """Adds what the model's header says: its layers, its context and its n-gram table."""
         return self.ruled(replace(self._draft(), spec=spec))
 
+    def after_loading(self) -> Config:
+        """What is settled from here on is how the stages run, and no longer a forecast."""
+        return replace(self, loaded=True)
+
     def noting(self, notice: str) -> Config:
         return replace(self, notices=(*self.notices, notice))
 
     def _draft(self) -> Draft:
-        return Draft(self.requests, self.settings, list(self.changes), self.spec)
+        return Draft(self.requests, self.settings, list(self.changes), self.spec, self.loaded)
 
     def ruled(self, draft: Draft) -> Config:
         """This config with the draft's changes, and those that the rules then make."""

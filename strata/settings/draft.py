@@ -47,6 +47,7 @@ class Draft:
     settings: Settings
     changes: list[Change]
     spec: ModelSpec | None = None
+    loaded: bool = False  # the stages have said how they run, which no rule may overrule
 
     def __getitem__(self, name: str) -> Any:
         return getattr(self.settings, FLAGS[name].field)

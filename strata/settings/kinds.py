@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, ClassVar, Final
@@ -30,6 +30,16 @@ def as_text(value: Any) -> str:
         case float():
             return repr(value).removesuffix(".0")
     return str(value)
+
+
+def by_stage(values: Sequence[Any]) -> Any:
+    """The one value that the stages share, else each one's. None: a stage that has none."""
+    distinct = set(values) - {None}
+    return tuple(values) if len(distinct) > 1 else next(iter(distinct), None)
+
+
+def of_stage(value: Any, stage: int) -> Any:
+    return value[stage] if isinstance(value, tuple) else value
 
 
 class Kind:
@@ -68,6 +78,14 @@ class Text(Kind):
 
     def schema(self) -> dict[str, Any]:
         return {"anyOf": [super().schema(), {"const": True}]} if self.bare else super().schema()
+
+
+class Folder(Text):
+    metavar = "DIR"
+    range = "a folder, auto, off"
+
+    def parse(self, text: str) -> Any:
+        return {AUTO: AUTO, "off": None, "none": None}.get(text.lower(), super().parse(text))
 
 
 class Secret(Kind):
@@ -147,7 +165,8 @@ class Number(Kind):
         return number
 
     def clamp(self, value: Any) -> tuple[Any, str | None]:
-        if value == AUTO or (self.zero and value == 0):
+        # A tuple holds what each stage settled on.
+        if value == AUTO or isinstance(value, tuple) or (self.zero and value == 0):
             return value, None
         if self.zero and value < self.low:
             return 0, f"below the minimum {self.low if value > 0 else 0}"
@@ -179,6 +198,26 @@ class Port(Whole):
         if self.clamp(port)[1]:
             raise ValueError(f"a port from {self.range}")
         return port
+
+
+class EachStage(Number):
+    """One value for all stages, or a list with one for each."""
+
+    metavar = "X,..."
+
+    def parse(self, text: str) -> Any:
+        values = tuple(Number.parse(self, word.strip()) for word in text.split(","))
+        return values if len(values) > 1 else values[0]
+
+    def clamp(self, value: Any) -> tuple[Any, str | None]:
+        if not isinstance(value, tuple):
+            return super().clamp(value)
+        pairs = [(None, None) if each is None else Number.clamp(self, each) for each in value]
+        reasons = dict.fromkeys(reason for _, reason in pairs if reason)
+        return tuple(each for each, _ in pairs), " and ".join(reasons) or None
+
+    def schema(self) -> dict[str, Any]:
+        return {"anyOf": [super().schema(), {"type": "array", "items": super().schema()}]}
 
 
 class Devices(Kind):

@@ -25,6 +25,7 @@ class Report:
     def __init__(self, console: Console) -> None:
         self._console = console
         self._changes_shown: int | None = None
+        self._notices_shown = 0
 
     def __call__(self, config: Config) -> None:
         changes = config.changes[self._changes_shown :]
@@ -32,12 +33,12 @@ class Report:
             print_line(self._console, f"argv: {shlex.join(config.argv)}")
             self._print_values("effective config", config, config.effective)
             self._print_changes(changes)
-            for notice in config.notices:
-                print_line(self._console, f"notice: {notice}", "yellow")
         elif changes:
             self._print_values("settled", config, dict.fromkeys(c.name for c in changes))
             self._print_changes(changes)
-        self._changes_shown = len(config.changes)
+        for notice in config.notices[self._notices_shown :]:
+            print_line(self._console, f"notice: {notice}", "yellow")
+        self._changes_shown, self._notices_shown = len(config.changes), len(config.notices)
 
     def _print_values(self, title: str, config: Config, names: Iterable[str]) -> None:
         heading = f"{title} (fingerprint {config.fingerprint}; * differs from what was asked):"

@@ -6,7 +6,7 @@ They run in order, and again whenever a value is settled, so a second run must c
 from collections.abc import Callable
 from ipaddress import ip_address
 
-from strata.settings import schedule_rules
+from strata.settings import expert_rules, schedule_rules
 from strata.settings.draft import Draft
 from strata.settings.errors import SettingsError
 from strata.settings.kinds import AUTO, as_text
@@ -14,12 +14,6 @@ from strata.settings.table import FLAGS
 
 # Settings that are held at their default, which is their off value, and the feature they wait for.
 LACKING = {
-    "expert-cache": "the expert cache",
-    "pcie-frac": "the expert cache",
-    "resident-experts": "the expert cache",
-    "mmap-experts": "the expert cache",
-    "adapt-every": "the expert cache",
-    "adapt-async": "the expert cache",
     "expert-cache-device1": "helper GPUs",
     "remote-expert-opt": "helper GPUs",
     "vision": "image input",
@@ -36,7 +30,8 @@ def clamp_to_ranges(draft: Draft) -> None:
 def switch_off_lacking(draft: Draft) -> None:
     """A setting whose feature this version lacks is switched off."""
     for name, feature in LACKING.items():
-        draft.adjust(name, FLAGS[name].default, f"not available (this version lacks {feature})")
+        status = "without effect with no helper" if name == "remote-expert-opt" else "not available"
+        draft.adjust(name, FLAGS[name].default, f"{status} (this version lacks {feature})")
 
 
 def choose_precision(draft: Draft) -> None:
@@ -138,5 +133,6 @@ RULES: tuple[Callable[[Draft], None], ...] = (
     fit_context,
     fit_row_cache,
     drop_vram_bounds,
+    *expert_rules.RULES,
     guard_host,
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from os.path import expanduser, isdir, isfile
 from typing import Any
 
 from strata.settings.errors import SettingsError, suggest
@@ -13,9 +14,9 @@ from strata.settings.table import SPELLINGS, Flag
 
 # The C++ engine's variables, and what each comes to here.
 CPP_VARIABLES = {
-    "STRATA_PIPELINE_ADAPT_ASYNC": "without effect: this version lacks the expert cache",
-    "STRATA_ADAPT_LAG": "without effect: this version lacks the expert cache",
-    "STRATA_EXCHANGE_ROTATE": "without effect: this version lacks the expert cache",
+    "STRATA_PIPELINE_ADAPT_ASYNC": "without effect: --adapt-async decides, beside two windows too",
+    "STRATA_ADAPT_LAG": "without effect: a swap counts from the first window after it has ended",
+    "STRATA_EXCHANGE_ROTATE": "without effect: a swap copies no expert back to the host",
     "STRATA_SPEC_COUPLED": "always on: the drafter samples with the verifier's noise",
     "STRATA_SPEC_GUMBEL": "always on: every token is sampled with Gumbel noise, drafts included",
     "STRATA_SPEC_PROB": "without effect: a draft passes if it is the token that was sampled",
@@ -47,6 +48,12 @@ class Reader:
         except ValueError as needed:
             given = "" if isinstance(flag.kind, Secret) else f", not {text[:200]!r}"
             raise self.error(f"{spelling} needs {needed}{given}") from None
+        if flag.name == "expert-profile" and value and _is_profile_file(value):
+            self.notice(
+                f"{spelling} {value} is not a folder, and the C++ engine's profiles are not read; "
+                "the expert cache learns its own"
+            )
+            return
         if flag.name in self.values:
             first, last = (as_text(flag.public(v)) for v in (self.values[flag.name], value))
             self.notice(f"--{flag.name} is given twice ({first}, then {last}); the last counts")
@@ -107,6 +114,12 @@ class Reader:
                 self.put(VARIABLES[name], name, environ[name])
             else:
                 self.notice(f"{name} is empty, so counts as not set")
+
+
+def _is_profile_file(name: str) -> bool:
+    """The C++ engine's may be named relative to a folder that is not ours."""
+    path = expanduser(name)  # noqa: PTH111 (Path's own methods raise on odd names)
+    return isfile(path) or (name.endswith(".bin") and not isdir(path))  # noqa: PTH112, PTH113
 
 
 def hide_secrets(argv: Sequence[str], api_key: str | None) -> tuple[str, ...]:

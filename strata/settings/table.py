@@ -11,6 +11,8 @@ from strata.settings.kinds import (
     HIDDEN,
     Choice,
     Devices,
+    EachStage,
+    Folder,
     Kind,
     Number,
     Numbers,
@@ -23,6 +25,7 @@ from strata.settings.kinds import (
 )
 
 Auto = Literal["auto"]
+ByStage = tuple[Any, ...]  # where the stages differ; None for one that the setting does not bear on
 
 SAMPLING = Numbers(
     temperature=Number(0, 100),
@@ -134,8 +137,11 @@ class Settings(Struct, frozen=True, kw_only=True):
     vram_limit_mib: Annotated[
         int | None, Flag(Whole(1), "The most VRAM that one stage may use, all included.")
     ] = None
+    ram_limit_mib: Annotated[
+        int | None, Flag(Whole(1), "The most RAM that the memory plan may count on.")
+    ] = None
     pool_workers: Annotated[
-        int | Auto, Flag(Whole(1, auto=True), "CPU threads for each stage.")
+        int | Auto | ByStage, Flag(Whole(1, auto=True), "CPU threads for each stage.")
     ] = AUTO
     ple_row_cache: Annotated[
         int | Auto,
@@ -206,24 +212,64 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     # Experts
     expert_cache: Annotated[
-        int | Auto | None, Flag(Whole(0, auto=True), "Experts held on each stage's device.")
-    ] = None
+        int | Auto | ByStage | None,
+        Flag(
+            Whole(0, auto=True),
+            "Experts held on each stage's device, over all its layers. "
+            "auto: all if they fit, else as many as do.",
+        ),
+    ] = AUTO
     pcie_frac: Annotated[
-        float | Auto | None,
-        Flag(Number(0, 1, auto=True), "Share of missed experts that the GPU fetches."),
-    ] = None
+        float | Auto | ByStage | None,
+        Flag(
+            Number(0, 1, auto=True),
+            "Share of missed experts that the GPU fetches; the CPU computes the rest. "
+            "auto: by each stage's measured rates.",
+        ),
+    ] = AUTO
+    pcie_rate: Annotated[
+        float | Auto | ByStage | None,
+        Flag(
+            EachStage(0.1, 1000, auto=True),
+            "GB/s of the stages' links: one value, or one a stage. auto: measured.",
+            fingerprinted=False,  # it acts through --pcie-frac alone
+        ),
+    ] = AUTO
     resident_experts: Annotated[
-        bool, Flag(Switch(), "Locked RAM holds only the experts that no GPU holds.")
+        bool,
+        Flag(
+            Switch(),
+            "Locked RAM holds only the experts that no GPU holds. Chosen when RAM cannot hold all.",
+        ),
     ] = False
     mmap_experts: Annotated[
-        bool, Flag(Switch(), "Experts stay in the file, read through the page cache.")
+        bool | ByStage,
+        Flag(
+            Switch(),
+            "Experts stay in the file, read through the page cache. "
+            "Chosen when RAM is too small for --resident-experts.",
+        ),
     ] = False
     adapt_every: Annotated[
-        int, Flag(Whole(0), "Windows between updates of the expert cache. 0 freezes it.")
-    ] = 0
+        int | Auto | ByStage | None,
+        Flag(
+            Whole(0, 1_000_000, auto=True),
+            "Windows between updates of the expert cache. 0 freezes it. "
+            "auto: 1, or 8 at --pcie-frac 0.",
+        ),
+    ] = AUTO
     adapt_async: Annotated[
-        int, Flag(Whole(0, 1), "1: update the expert cache without blocking a window.")
-    ] = 0
+        int | None, Flag(Whole(0, 1), "1: update the expert cache without blocking a window.")
+    ] = 1
+    expert_profile: Annotated[
+        str | None,
+        Flag(
+            Folder(),
+            "Folder that keeps what the expert cache learns, for the next start. "
+            "auto: one for each model, in the user's cache directory.",
+            fingerprinted=False,
+        ),
+    ] = AUTO
     expert_cache_device1: Annotated[
         int | Auto, Flag(Whole(0, auto=True), "Experts held by a helper GPU that runs no layers.")
     ] = 0
