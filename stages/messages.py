@@ -29,6 +29,24 @@ class Sampling(Struct, frozen=True, kw_only=True):
     logprobs: int | None = None  # how many alternatives to report; None reports nothing
 
 
+class Image(Struct, frozen=True, kw_only=True):
+    """An image in a prompt, where it takes `rows * columns` tokens from `start` on.
+
+    Those tokens' ids lie between the vocabulary's size and 2**31, and follow from the pixels, so
+    prompts with different images differ. Stages read every such id as `token`.
+    """
+
+    start: int
+    rows: int
+    columns: int
+    token: int
+    pixels: bytes  # uint8 RGB [height, width, 3], in whole tokens; only the first stage gets them
+
+    @property
+    def end(self) -> int:
+        return self.start + self.rows * self.columns
+
+
 class Admission(Struct, frozen=True):
     """Hands a slot to a request. It comes with the request's first segment in that slot."""
 
@@ -37,6 +55,8 @@ class Admission(Struct, frozen=True):
     # If that segment starts after 0: the tokens before it, and the pages that hold them.
     prefix: list[int] = []
     prefix_pages: list[int] = []
+    images: list[Image] = []  # in order
+    grammar: str | None = None  # llguidance's, which the reply must follow
 
 
 class Segment(Struct, frozen=True, kw_only=True):
@@ -62,7 +82,6 @@ class Segment(Struct, frozen=True, kw_only=True):
     # this one's first token. The last stage knows, and skips a window of nothing but failed ones.
     guess: bool = False
     admission: Admission | None = None
-    positions: list[tuple[int, int, int]] | None = None  # rotary; None: each row's own index
 
     @property
     def end(self) -> int:
@@ -175,6 +194,13 @@ class ExpertPlan(Struct, frozen=True, kw_only=True):
     profile_folder: str | None = None  # where what it learns is kept
 
 
+class Vocabulary(Struct, frozen=True):
+    """What the last stage needs to follow grammars."""
+
+    tokenizer_json: str
+    stop_tokens: list[int]
+
+
 class StagePlan(Struct, frozen=True, kw_only=True):
     """All that a stage needs to load."""
 
@@ -188,3 +214,6 @@ class StagePlan(Struct, frozen=True, kw_only=True):
     ngram_cache_rows: int = 0
     mtp_path: str | None = None  # where `capacity.drafts` needs an MTP block that the model lacks
     experts: ExpertPlan | None = None  # None: all routed experts are on the device
+    vision_path: str | None = None  # of the tower that the first stage loads; None: no images
+    vision_on_cpu: bool = False
+    vocabulary: Vocabulary | None = None  # None: no grammars

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from stages.messages import Sample, Sampling
+from stages.messages import Image, Sample, Sampling
 
 
 class Job(Struct, frozen=True, kw_only=True, tag=True):
@@ -19,6 +19,8 @@ class Job(Struct, frozen=True, kw_only=True, tag=True):
     stop_tokens: frozenset[int] = frozenset()
     cache_prompt: bool = True  # False: reuse no earlier prefix
     boundaries: list[int] = []  # rising lengths of the prompt's prefixes that end at a turn
+    images: list[Image] = []
+    grammar: str | None = None  # a valid one of llguidance's; once it is met, a stop token follows
 
 
 class Cancel(Struct, frozen=True, tag=True):
