@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -164,14 +163,15 @@ class PromptCache:
     def _value(self, prefix: Prefix) -> tuple[bool, float]:
         """Weigh the tokens that only this prefix saves against the time since it was used.
 
-        By age alone a few side requests would push out a long conversation, and by size alone
-        ended conversations would keep new ones out.
+        By age alone a few side requests would push out a long conversation. One that has been
+        silent for long has probably ended, and must not keep shorter ones out.
         """
         parent = prefix.parent
         while parent and parent.spare:
             parent = parent.parent
         age = 1 + self._admissions - prefix.used_at
-        return not prefix.spare, math.sqrt(len(prefix) - len(parent or ())) / age
+        silence = max(age / (2 * self.limit), 1.0)
+        return not prefix.spare, (len(prefix) - len(parent or ())) / (age * silence**3)
 
     def _take_checkpoint(self) -> int:
         """Return a free checkpoint: on the device if that has any, by parking another."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Hashable, Sequence
 from operator import mul
+from statistics import median_low
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +13,7 @@ import numpy as np
 # All as shares of a window's time.
 _NOISE, _SPEED_DRIFT, _PART_DRIFT = 0.08, 0.02, 0.003
 _SURPRISE = 1.5
+_SETTLING_WINDOWS = 8
 
 _DEPTH_TOKENS = 16_384
 _LEAST_CHUNK_ROWS, _FIRST_CHUNK_ROWS = 24, 64
@@ -28,7 +31,7 @@ class Fit:
         """`prior` has the weights in any unit, and `doubt` their standard deviations."""
         self.weights = list(prior)
         self.shares = [1 / stages] * stages  # of the time, for each stage
-        self.samples = 0
+        self.samples = self._shared = 0
         self._covariance = np.diag(np.square(doubt))
         self._part_drift = np.diag(np.square(doubt)) * (_PART_DRIFT / max(doubt)) ** 2
         self._suspects: set[Hashable] = set()
@@ -45,7 +48,7 @@ class Fit:
             return False
         self._suspects.discard(shape)
         # The first windows set the scale, and the very first may well have been a slow one.
-        if not self.samples or (ratio < 1 / _SURPRISE**2 and self.samples < 4):
+        if not self.samples or (ratio < 1 / _SURPRISE**2 and self.samples < _SETTLING_WINDOWS // 2):
             self.weights = [weight * ratio for weight in self.weights]
             self._covariance *= ratio**2
             self._part_drift *= ratio**2
@@ -55,7 +58,8 @@ class Fit:
         return True
 
     def share(self, stage_seconds: Sequence[float]) -> None:
-        weight, total = max(1 / self.samples, 1 / 16), sum(stage_seconds)
+        self._shared += 1
+        weight, total = 1 / min(self._shared, 16), sum(stage_seconds)
         pairs = zip(self.shares, stage_seconds, strict=True)
         self.shares = [share + weight * (seconds / total - share) for share, seconds in pairs]
 
@@ -69,6 +73,13 @@ class Fit:
         self.weights = [max(fixed, self.weights[0] / 4), *[max(each, 0.0) for each in others]]
 
 
+class Timing(NamedTuple):
+    stage_seconds: Sequence[float]
+    latency: float | None = None  # known if the window waited behind no other
+    guess: bool = False
+    followed: bool = False  # by a guess
+
+
 class Step(NamedTuple):
     """The features of a window of steps. A `Step` of weights has the seconds that each adds."""
 
@@ -77,12 +88,56 @@ class Step(NamedTuple):
     drafts: float
     any_drafts: float  # a lone row may have kernels of its own
     draft_steps: float  # these fall on the last stage alone
-    overlap: float  # with a guess, or as one: stages may share a card or a memory bus
 
 
-def step_fit(stages: int) -> Fit:
-    """Start from a GPU's ratios."""
-    return Fit(Step(1, 0.2, 0.2, 0, 0.08, 0), Step(0.5, 0.2, 0.3, 0.1, 0.1, 0.2), stages)
+def step_of(segments: int, rows: int, draft_steps: int) -> Step:
+    return Step(1, segments - 1, rows - segments, rows > segments, draft_steps)
+
+
+class StepCosts:
+    """What windows of steps cost, for one size of batch."""
+
+    def __init__(self, stages: int) -> None:
+        # It starts from a GPU's ratios.
+        self.fit = Fit(Step(1, 0.2, 0.2, 0, 0.08), Step(0.5, 0.2, 0.3, 0.1, 0.1), stages)
+        self.link_seconds = 0.0  # what a window spends outside the stages
+        # The share by which two stages slow each other, as on one card or one memory bus.
+        self.slowdown = 0.0
+        # The later stages' time over the first's, where only they ran beside a guess.
+        self._crowded: deque[float] = deque(maxlen=7)
+        self._last_step: Step | None = None
+        self._repeats = 0
+
+    @property
+    def weights(self) -> Step:
+        return Step(*self.fit.weights)
+
+    def learn(self, step: Step, timing: Timing) -> None:
+        fit, (first, *later) = self.fit, timing.stage_seconds
+        if later:
+            drafting = min(self.weights.draft_steps * step.draft_steps, 0.75 * later[-1])
+            layers = [first, *later[:-1], later[-1] - drafting]
+            # Much drafting, whose time is only estimated, would blur the comparison.
+            clear = fit.samples > _SETTLING_WINDOWS and drafting < 0.6 * first
+            if clear and timing.followed and not timing.guess:
+                self._crowded.append(sum(layers[1:]) / first)
+            if len(self._crowded) > 1:
+                ratio = median_low(self._crowded) / (1 / fit.shares[0] - 1)
+                self.slowdown = ratio - 1 if ratio > 1 + 2 * _NOISE else 0.0
+        self._repeats = self._repeats + 1 if step == self._last_step else 0
+        self._last_step = step
+        if self._repeats > 2 and self._repeats % 8:
+            return  # a change of shape is what tells costs apart
+        seconds = first / (1 + self.slowdown * timing.guess)
+        seconds += sum(later) / (1 + self.slowdown * timing.followed)
+        if not fit.learn(step, seconds, step):
+            return
+        if later and not (timing.guess or timing.followed):
+            fit.share(layers)
+        if timing.latency is not None:
+            link = max(timing.latency - sum(timing.stage_seconds), 0.0)
+            link = min(link, 2 * self.link_seconds + seconds / 8)
+            self.link_seconds += (link - self.link_seconds) / 8
 
 
 class ChunkCosts:
@@ -97,7 +152,7 @@ class ChunkCosts:
         features = 1, rows, row_depths / _DEPTH_TOKENS
         if self._fit.learn(features, sum(stage_seconds), rows.bit_length()):
             self._fit.share(stage_seconds)
-            self._most_rows = max(self._most_rows, 4 * rows)
+            self._most_rows = max(self._most_rows, 2 * rows)
 
     def rows_within(self, seconds: float, depth: int, chunks: int) -> int:
         """Return a size at which `chunks`, one behind the other, pass all stages in `seconds`."""

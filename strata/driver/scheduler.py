@@ -15,17 +15,15 @@ from typing import Any, Literal
 
 from stages.messages import STEP_ROWS, Capacity, Draft, Sample, Verdict, Window
 from strata.driver.acceptance import score
-from strata.driver.costs import ChunkCosts
+from strata.driver.costs import ChunkCosts, Timing, step_of
 from strata.driver.pages import pages_for
 from strata.driver.policy import Policy
 from strata.driver.protocol import Job, Output
 from strata.driver.roster import Roster
 from strata.driver.sequence import Check, Flight, Kind, Sequence
-from strata.driver.windows import Composer, step_of
+from strata.driver.windows import Composer
 
-# The time that prompt chunks may take between two of a stream's windows. It leaves a margin under
-# 0.35 s for the stream's own window and for error.
-_STALL_SECONDS = 0.3
+_STALL_SECONDS = 0.33  # the longest that a stream should wait for a token while a prompt is read
 
 
 class Scheduler:
@@ -44,6 +42,7 @@ class Scheduler:
         self._lessons: deque[tuple[Flight, Verdict, float]] = deque()
         self._free_groups = list(reversed(range(policy.groups)))
         self._chunks_in_flight = 0
+        self._step_seconds = 0.0  # what the latest window of steps took
         self._serial = self._chunk_serial = 0  # of the latest window, and the latest of prompts
         self._prompt_windows = 0
         self._windows_by_group = [0] * policy.groups
@@ -108,6 +107,7 @@ class Scheduler:
             self._lessons.append((flight, verdict, now))
         if flight.kind is Kind.STEP:
             self._free_groups.append(flight.group)
+            self._step_seconds = sum(verdict.stage_seconds)
         outputs, drafts = [], verdict.drafts or [[]] * len(flight.checks)
         for check, samples, proposed in zip(flight.checks, verdict.samples, drafts, strict=True):
             if check.live:
@@ -144,7 +144,8 @@ class Scheduler:
         rows = self._capacity.window_rows
         if others_decode:
             depth = max(sequence.computed for sequence in roster.reading)
-            rows = min(rows, self._chunk_costs.rows_within(_STALL_SECONDS, depth, most))
+            seconds = max(_STALL_SECONDS - self._step_seconds, _STALL_SECONDS / 2)
+            rows = min(rows, self._chunk_costs.rows_within(seconds, depth, most))
         checks = self._composer.chunks(rows)
         window = self._send(Flight(Kind.PROMPT, checks))
         self._chunks_in_flight += 1
@@ -246,7 +247,7 @@ class Scheduler:
 
     def _learn_chunks(self, flight: Flight, verdict: Verdict) -> None:
         spans = [(check.segment.start, len(check.segment.tokens)) for check in flight.checks]
-        if any(verdict.stage_seconds) and max(rows for _, rows in spans) > STEP_ROWS:
+        if verdict.stage_seconds and max(rows for _, rows in spans) > STEP_ROWS:
             depths = sum(rows * (start + rows / 2) for start, rows in spans)
             self._chunk_costs.learn(flight.rows, depths, verdict.stage_seconds)
 
@@ -256,14 +257,16 @@ class Scheduler:
         if self._policy.always or not all(verdict.samples):
             return
         segments = len(flight.checks)
-        overlap = ((flight.kind is Kind.GUESS) + flight.followed) / 2
-        step = step_of(segments, flight.rows, flight.draft_steps, overlap)
+        step = step_of(segments, flight.rows, flight.draft_steps)
         prices = self._composer.prices(segments)
         prices.count(step, sum(map(len, verdict.samples)))
         prices.credit(flight.credits)
-        if any(verdict.stage_seconds) and not flight.moved:
+        if verdict.stage_seconds and not flight.moved:
             latency = None if flight.alone_since is None else arrived_at - flight.alone_since
-            prices.learn(step, verdict.stage_seconds, latency)
+            timing = Timing(
+                verdict.stage_seconds, latency, flight.kind is Kind.GUESS, flight.followed
+            )
+            prices.costs.learn(step, timing)
 
 
 def _append(

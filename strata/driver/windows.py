@@ -5,17 +5,13 @@ from __future__ import annotations
 from itertools import islice
 
 from stages.messages import PAGE_TOKENS, STEP_ROWS, Capacity, Segment
-from strata.driver.costs import Step
+from strata.driver.costs import Step, step_of
 from strata.driver.drafts import NO_CHOICE, Choice, Drafter
 from strata.driver.pages import pages_for
 from strata.driver.policy import Policy
 from strata.driver.prices import Prices
 from strata.driver.roster import Roster
 from strata.driver.sequence import Check, Sequence
-
-
-def step_of(segments: int, rows: int, draft_steps: int, overlap: float = 0.0) -> Step:
-    return Step(1, segments - 1, rows - segments, rows > segments, draft_steps, overlap)
 
 
 class Composer:
@@ -63,6 +59,8 @@ class Composer:
         if drafting:
             prices.refresh(len(members))
             draft_steps, probe_rows = prices.probe(len(members)) or (prices.draft_steps, 0)
+            if members[0].probe_rows < 0:
+                draft_steps = 0  # this is the bare window that a probe asked for
         checks = []
         for sequence in members:
             if not free or not roster.make_way(sequence):
@@ -83,6 +81,9 @@ class Composer:
         if not self._drafts_allowed():
             return []
         prices, free = self.prices(len(firsts)), self._capacity.step_rows
+        # A probe needs a step, and one for the bare cost of a window needs it to run alone.
+        if prices.probe_is_due or firsts[0].sequence.probe_rows < 0:
+            return []
         prices.refresh(len(firsts))
         choices = {}
         for check in firsts:

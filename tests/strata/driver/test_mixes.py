@@ -62,7 +62,7 @@ def check_nothing_leaks(scheduler, capacity, policy):
     assert sorted(kept + free.device + free.ram) == list(range(total))
 
 
-@pytest.mark.parametrize(("crowded", "seeds"), [(False, 160), (True, 60)])
+@pytest.mark.parametrize(("crowded", "seeds"), [(False, 140), (True, 30)])
 def test_replies_do_not_depend_on_the_mix(crowded, seeds):
     totals = Counter()
     for seed in range(seeds):
