@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, from_numpy
 
 from stages.batch import Batch
-from stages.kernels.cpu import attention, delta, indexer, products, rows
+from stages.kernels.cpu import attention, delta, indexer, ngrams, products, rows
 from stages.kernels.cpu.jit import Floats, Indices, Ints
 from stages.kernels.cpu.routines import blend, routine, widen
 from stages.kernels.cpu.stores import describe_store
@@ -27,6 +27,7 @@ from stages.kernels.operands import (
     MixWeights,
     MlpWeights,
     MoeWeights,
+    NgramWeights,
     Operand,
     Residual,
 )
@@ -42,17 +43,20 @@ _ABSENT = np.empty((0, 0), np.float32)
 
 
 class _Derived(Generic[T]):
-    """Remembers what a function makes of an object, for as long as that object lives."""
+    """Remembers what a function makes of some objects, for as long as they all live."""
 
     def __init__(self, derive: Callable[..., T]) -> None:
         self._derive = derive
-        self._by_id: dict[int, T] = {}
+        self._by_ids: dict[tuple[int, ...], T] = {}
 
-    def __call__(self, source: Any, *more: Any) -> T:
-        if id(source) not in self._by_id:
-            self._by_id[id(source)] = self._derive(source, *more)
-            weakref.finalize(source, self._by_id.pop, id(source))
-        return self._by_id[id(source)]
+    def __call__(self, *sources: Any) -> T:
+        ids = tuple(map(id, sources))
+        if ids not in self._by_ids:
+            self._by_ids[ids] = self._derive(*sources)
+            for source in sources:
+                if source is not None:
+                    weakref.finalize(source, self._by_ids.pop, ids, None)
+        return self._by_ids[ids]
 
 
 def _array(tensor: Tensor | None) -> Floats:
@@ -97,19 +101,19 @@ def _head_norms(w: AttentionWeights) -> tuple[Floats, Floats]:
 
 
 @_Derived
-def _kv_stores(keys: Tensor, state: LayerState) -> Ints:
-    names = ("keys", "values")
-    return np.array([describe_store(state[name], state.get(f"{name}_scales")) for name in names])
-
-
-@_Derived
 def _delta_weights(w: DeltaWeights) -> tuple[Any, ...]:
     arrays = map(_array, (w.conv.T, w.decay_rate, w.step_bias, w.norm))
     options = w.spec.key_heads, w.spec.tiled_heads, w.spec.gate == "silu"
     return *arrays, float(w.eps), *options, routine(blend, "F32")
 
 
-_block_store, _by_place = _Derived(describe_store), _Derived(by_place)
+@_Derived
+def _ngram_weights(w: NgramWeights) -> tuple[Any, ...]:
+    norms = torch.stack([w.key_norm, w.query_norm, w.conv_norm])
+    return norms.numpy(), float(w.eps), _array(w.conv.T), w.spec.size
+
+
+_store, _by_place = _Derived(describe_store), _Derived(by_place)
 
 
 class CpuKernels(Kernels):
@@ -125,11 +129,12 @@ class CpuKernels(Kernels):
 
     def compile(self, windows: Callable[[], None], progress: Callable[[int, int], None]) -> None:
         """Build each format's routines, and then the kernels that all formats share."""
-        steps = [partial(self._describe, matrix) for matrix in self._of_each_format.values()]
-        for done, step in enumerate([*steps, windows]):
-            progress(done, len(steps) + 1)
-            step()
-        progress(len(steps) + 1, len(steps) + 1)
+        total = len(self._of_each_format) + 1
+        for done, matrix in enumerate(self._of_each_format.values(), 1):
+            self._describe(matrix)
+            progress(done, total)
+        windows()
+        progress(total, total)
 
     def place(self, packed: Packed) -> Matrix:
         matrix = self._of_each_format[packed.format.name] = super().place(packed)
@@ -145,22 +150,24 @@ class CpuKernels(Kernels):
         return Operand(from_numpy(out))
 
     def project(self, x: Operand, matrices: Sequence[Matrix]) -> Tensor:
-        return from_numpy(self._multiply(_array(x.values), matrices))
+        return from_numpy(self._multiply(_array(x.values), *matrices))
+
+    def add(self, residual: Residual) -> Tensor:
+        if residual.update is None:
+            return residual.streams
+        return from_numpy(self._add_norm(residual, None, 0.0)[0])
 
     def add_norm(self, residual: Residual, weight: Tensor, eps: float) -> tuple[Tensor, Operand]:
-        streams = _array(residual.streams)
-        added, normed = np.empty_like(streams), np.empty_like(streams)
-        update = _array(residual.update), _array(residual.inject), float(residual.scale)
-        rows.add_norm(streams, *update, _array(weight), float(eps), added, normed, self._threads)
+        added, normed = self._add_norm(residual, weight, eps)
         return from_numpy(added), Operand(from_numpy(normed))
 
     def mix(self, normed: Operand, w: MixWeights, streams: int) -> tuple[Operand, Tensor | None]:
         x, rank = _array(normed.values), w.down.shape[0]
-        projected = self._multiply(x, [w.down, w.inject] if w.inject else [w.down])
+        projected = self._multiply(x, *filter(None, (w.down, w.inject)))
         low = np.empty((len(x), rank), np.float32)
         rows.activate_mix(projected, streams, low)
         out = np.zeros((len(x), x.shape[1] // streams), np.float32)
-        rows.blend_streams(self._multiply(low, [w.up]), x, out, self._threads)
+        rows.blend_streams(self._multiply(low, w.up), x, out, self._threads)
         return Operand(from_numpy(out)), from_numpy(projected[:, rank:]) if w.inject else None
 
     def mlp(self, x: Operand, w: MlpWeights) -> Tensor:
@@ -168,7 +175,7 @@ class CpuKernels(Kernels):
 
     def moe(self, x: Operand, w: MoeWeights) -> Tensor:
         values, experts = _array(x.values), w.experts
-        logits = self._multiply(values, [w.router, w.shared_gate] if w.shared_gate else [w.router])
+        logits = self._multiply(values, *filter(None, (w.router, w.shared_gate)))
         shape = (len(values), w.spec.experts_used)
         chosen, shares = np.empty(shape, np.int64), np.empty(shape, np.float32)
         products.route(logits, w.spec.experts, chosen, shares, self._threads)
@@ -204,9 +211,29 @@ class CpuKernels(Kernels):
             reads = self._choose_blocks(x, w, state, batch)
         out = np.empty((len(x), spec.heads, spec.head_dim), np.float32)
         weights = _head_norms(w)[0], float(w.eps), float(spec.scale), spec.gated
-        stores = _kv_stores(state["keys"], state)
-        attention.attend(x, *weights, step.rotary, step.cells, *reads, stores, out, self._threads)
+        keys = _store(state["keys"], state.get("keys_scales"))
+        values = _store(state["values"], state.get("values_scales"))
+        places = step.rotary, step.cells, *reads
+        attention.attend(x, *weights, *places, keys, values, out, self._threads)
         return Operand(from_numpy(out.reshape(len(x), -1)))
+
+    def add_ngrams(
+        self, streams: Tensor, projected: Tensor, w: NgramWeights, state: LayerState, batch: Batch
+    ) -> Tensor:
+        out = np.empty(streams.shape, np.float32)
+        places = batch.span_table.numpy(), batch.segment_of.numpy(), state["ngram_ring"].numpy()
+        inputs = _array(streams), _array(projected)
+        ngrams.add_ngrams(*inputs, *_ngram_weights(w), *places, out, self._threads)
+        return from_numpy(out)
+
+    def _add_norm(
+        self, residual: Residual, weight: Tensor | None, eps: float
+    ) -> tuple[Floats, Floats]:
+        streams = _array(residual.streams)
+        added, normed = np.empty_like(streams), np.empty_like(streams)
+        update = _array(residual.update), _array(residual.inject), float(residual.scale)
+        rows.add_norm(streams, *update, _array(weight), float(eps), added, normed, self._threads)
+        return added, normed
 
     def _choose_blocks(
         self, x: Floats, w: AttentionWeights, state: LayerState, batch: Batch
@@ -217,22 +244,20 @@ class CpuKernels(Kernels):
         tokens = np.empty(len(x), np.int64)
         weights = spec.heads, spec.block_tokens, _head_norms(w)[1], float(w.eps)
         places = step.rotary, _array(batch.block_rotary), step.slots, step.tokens, step.pages
-        stores = state["index_ring"].numpy(), _block_store(state["block_keys"])
+        stores = state["index_ring"].numpy(), _store(state["block_keys"])
         indexer.choose_blocks(x, *weights, *places, *stores, runs, tokens, self._threads)
         return runs, spec.block_tokens, tokens
 
-    def _table(self, matrices: Sequence[Matrix]) -> Ints:
-        return np.array([self._describe(matrix) for matrix in matrices])
-
-    def _multiply(self, x: Floats, matrices: Sequence[Matrix]) -> Floats:
-        out = np.empty((len(x), sum([matrix.shape[0] for matrix in matrices])), np.float32)
-        products.multiply(x, *_in_order(len(x)), self._table(matrices), out, self._threads)
+    def _multiply(self, x: Floats, *matrices: Matrix) -> Floats:
+        table, outputs = self._describe(*matrices)
+        out = np.empty((len(x), outputs), np.float32)
+        products.multiply(x, *_in_order(len(x)), table, out, self._threads)
         return out
 
     def _mlp(self, x: Floats, w: MlpWeights) -> Floats:
-        return self._multiply(self._multiply(x, [w.gate, w.up]), [w.down])
+        return self._multiply(self._multiply(x, w.gate, w.up), w.down)
 
     def _experts(self, x: Floats, chosen: Ints, shares: Floats, w: MlpWeights) -> Floats:
-        out, table = np.zeros(x.shape, np.float32), self._table([w.gate, w.up, w.down])
+        out, (table, _) = np.zeros(x.shape, np.float32), self._describe(w.gate, w.up, w.down)
         products.add_experts(x, chosen, shares, w.gate.shape[0], table, out, self._threads)
         return out

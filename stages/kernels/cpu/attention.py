@@ -141,16 +141,17 @@ def attend(
     runs: Ints,
     run_tokens: int,
     tokens: Ints,
-    stores: Ints,
+    key_store: Ints,
+    value_store: Ints,
     out: Floats,
     threads: int,
 ) -> None:
     """Store the rows' keys and values, and fill `out` [rows, heads, dim].
 
     Row r reads tokens[r] tokens, in runs of `run_tokens` that start at the cells runs[r].
-    `norms` holds the weights for queries and keys, and `stores` the two `Paged`.
+    `norms` holds the weights for queries and keys.
     """
-    keys, values = paged(stores[0]), paged(stores[1])
+    keys, values = paged(key_store), paged(value_store)
     rows, heads, dim = out.shape
     head_width = dim * (1 + gated)
     # `out` holds the queries until the parts are joined.

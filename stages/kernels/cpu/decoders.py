@@ -69,10 +69,11 @@ class _Fields:
         return self.at(name).load(dtype, nbytes // np.dtype(dtype).itemsize)
 
     def half(self, name: str = "d") -> Value:
+        """Return a float16 field in 8 lanes, since it is cheaper to repeat before widening."""
         return from_half(self.read(name, np.uint16).stretch(8))
 
     def scaled(self, factors: Value, name: str = "d") -> Value:
-        return self.half(name).stretch(factors.lanes) * _floats(factors)
+        return self.half(name).tile(factors.lanes // 8) * _floats(factors)
 
     def codes(self, run: int) -> Value:
         """Join the low and high bits of each weight's code."""

@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
-from stages.batch import Span
+from stages.kernels.cpu.history import convolve, remember, row_at, span_at
 from stages.kernels.cpu.jit import Floats, Indices, address, call, helper, kernel, parallel
 from stages.kernels.cpu.products import aligned
 from stages.kernels.cpu.rows import ZERO, copy, dot, rms_norm, sigmoid, silu
@@ -24,40 +23,6 @@ class _Layer(NamedTuple):
     tiled_heads: bool
     silu_gate: bool
     blend: int
-
-
-@helper
-def _span(table: Indices, index: int) -> Span:
-    row = table[index]
-    return Span(row[0] + 0, row[1] + 0, row[2] + 0, row[3] + 0, row[4] + 0, row[5] + 0)
-
-
-@numba.njit(inline="always")  # a helper cannot return a view
-def _input_at(position: int, span: Span, projected: Floats, ring: Floats) -> Floats:
-    if position < span.start:
-        return ring[position % len(ring)]
-    return projected[span.first_row + position - span.start]
-
-
-@helper
-def _convolve(
-    position: int,
-    span: Span,
-    projected: Floats,
-    ring: Floats,
-    conv: Floats,
-    channel: int,
-    out: Floats,
-) -> None:
-    for i in range(len(out)):
-        out[i] = ZERO
-    for back in range(min(len(conv), position + 1)):
-        x = _input_at(position - back, span, projected, ring)[channel:]
-        weight = conv[len(conv) - 1 - back, channel:]
-        for i in range(len(out)):
-            out[i] += x[i] * weight[i]
-    for i in range(len(out)):
-        out[i] = silu(out[i])
 
 
 @helper
@@ -116,9 +81,10 @@ def _run_head(
     out: Floats,
 ) -> None:
     _, heads, key_dim, value_dim = memories.shape
-    span, head = _span(spans, index // heads), index % heads
+    span, head = span_at(spans, index // heads), index % heads
     key_head = head % w.key_heads if w.tiled_heads else head // (heads // w.key_heads)
     key_width, channels = w.key_heads * key_dim, w.conv.shape[1]
+    q_channel, v_channel = key_head * key_dim, 2 * key_width + head * value_dim
     memory, ring, vectors = memories[span.slot, head], rings[span.slot], scratch[thread]
     k, q = vectors[:key_dim], vectors[key_dim : 2 * key_dim]
     v = vectors[2 * key_dim : 2 * key_dim + value_dim]
@@ -131,12 +97,11 @@ def _run_head(
             for i in range(key_dim):
                 copy(memory[i], guesses[thread, i])
             memory = guesses[thread]
-        _convolve(position, span, projected, ring, w.conv, key_head * key_dim, q)
-        _convolve(position, span, projected, ring, w.conv, key_width + key_head * key_dim, k)
-        _convolve(position, span, projected, ring, w.conv, 2 * key_width + head * value_dim, v)
+        for channel, vector in ((q_channel, q), (key_width + q_channel, k), (v_channel, v)):
+            convolve(position, span, projected, ring, w.conv, 1, channel, vector)
         _normalise(q)
         _normalise(k)
-        x = _input_at(position, span, projected, ring)
+        x = row_at(position, span, projected, ring)
         step = x[channels + head] + w.step_bias[head]
         decay = math.exp(w.decay_rate[head] * (max(step, ZERO) + math.log1p(math.exp(-abs(step)))))
         _absorb(memory, vectors, np.float32(decay), sigmoid(x[channels + heads + head]), w.blend)
@@ -174,9 +139,4 @@ def gated_delta(
     _run_head(
         len(spans) * heads, threads, (projected, w, spans, memories, rings, scratch, guesses, out)
     )
-    for index in range(len(spans)):
-        span = _span(spans, index)
-        ring = rings[span.slot]
-        for row in range(max(span.rows - len(ring), 0), span.rows):
-            x = projected[span.first_row + row]
-            copy(x[: ring.shape[1]], ring[(span.start + row) % len(ring)])
+    remember(spans, projected, rings)

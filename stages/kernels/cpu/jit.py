@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
-import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -22,9 +21,10 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from stages import messages
+from stages.batch import Span
 from stages.kernels.cpu.vectors import Memory, Value
-from stages.weights import codebooks, formats
+from stages.messages import PAGE_TOKENS
+from stages.weights.formats import FORMATS
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]
@@ -37,9 +37,9 @@ _FORK = "strata_fork_threads"
 _torch_fork = ctypes.CDLL(torch._C.__file__).GOMP_parallel
 binding.add_symbol(_FORK, ctypes.cast(_torch_fork, ctypes.c_void_p).value)
 
-_SOURCES = sorted(Path(__file__).parent.glob("*.py"))
-_SOURCES += [Path(inspect.getfile(module)) for module in (codebooks, formats, messages)]
-_VERSION = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
+_SOURCES = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+_COMPILED_IN = repr((_SOURCES, FORMATS, PAGE_TOKENS, Span._fields))
+_VERSION = hashlib.sha256(_COMPILED_IN.encode()).hexdigest()[:12]
 
 
 def name_in_cache(function: Callable[..., Any], name: str) -> Callable[..., Any]:

@@ -17,20 +17,24 @@ _START, _MEMBER_BYTES, _ROW_BYTES, _OUTPUTS, _WIDTH, _ROUNDS, _PRODUCT, _WIDEN, 
 FEW_ROWS = 32  # more rows than this repay widening the weights to float32 first
 _PANEL_ROWS = FLOAT_TILE[0]  # weight rows that are widened at a time, to stay in the L1 cache
 _BLOCK_BYTES = 384 << 10  # of the input rows that a task multiplies, to stay in the L2 cache
-_TASKS_PER_THREAD = 8
-_TASK_PRODUCTS = 1 << 15  # the least work that is worth handing to a thread
+_TASKS_PER_THREAD = 4
+_LEAST_TASK_PRODUCTS = 1 << 15  # less is not worth handing to a thread
+_MOST_TASK_WEIGHTS = 1 << 17  # they stay in the L2 cache from one tile of inputs to the next
 _LINE_FLOATS = LINE_BYTES // 4
 
 
-def describe(matrix: Matrix, *, exact: bool) -> Ints:
-    """Return a matrix as the kernels take it, and compile the routines for its format."""
-    layout, data = matrix.format, matrix.data
-    assert (data[0] if data.ndim == 3 else data).is_contiguous()
-    rounds = not (exact or layout.is_float)
-    direct = routine(product, layout.name) if rounds or layout.is_float else 0
-    routines = (direct, routine(widen, layout.name), routine(product, "F32"))
-    sizes = (data.stride(0), data.shape[-1], *matrix.shape[-2:])
-    return np.array([data.data_ptr(), *sizes, rounds, *routines], np.int64)
+def describe(*matrices: Matrix, exact: bool) -> tuple[Ints, int]:
+    """Return matrices as kernels take them, and their outputs in all. Compiles their routines."""
+    table = []
+    for matrix in matrices:
+        layout, data = matrix.format, matrix.data
+        assert (data[0] if data.ndim == 3 else data).is_contiguous()
+        rounds = not (exact or layout.is_float)
+        direct = routine(product, layout.name) if rounds or layout.is_float else 0
+        routines = (direct, routine(widen, layout.name), routine(product, "F32"))
+        sizes = (data.stride(0), data.shape[-1], *matrix.shape[-2:])
+        table.append((data.data_ptr(), *sizes, rounds, *routines))
+    return np.array(table, np.int64), sum(matrix.shape[-2] for matrix in matrices)
 
 
 @kernel
@@ -133,6 +137,15 @@ def _cut_into_blocks(bounds: Ints, most_rows: int, blocks: Ints) -> int:
     return count
 
 
+@helper
+def _task_columns(outputs: int, rows: int, blocks: int, width: int, threads: int) -> int:
+    """Return how many weight rows a task multiplies by its block of inputs: whole tiles."""
+    for_balance = outputs * blocks // (threads * _TASKS_PER_THREAD)
+    least = _LEAST_TASK_PRODUCTS * blocks // (width * rows)
+    parts = (outputs - 1) // max(min(for_balance, _MOST_TASK_WEIGHTS // width), least, 1) + 1
+    return ((outputs - 1) // (parts * _PANEL_ROWS) + 1) * _PANEL_ROWS
+
+
 @kernel
 def multiply(
     x: Floats, picks: Ints, bounds: Ints, matrices: Ints, out: Floats, threads: int
@@ -153,12 +166,7 @@ def multiply(
 
     blocks = np.empty((len(out), 3), np.int64)
     count = _cut_into_blocks(bounds, max(_BLOCK_BYTES // (4 * width), 2 * FEW_ROWS), blocks)
-    columns = max(
-        out.shape[1] * count // (threads * _TASKS_PER_THREAD),
-        _TASK_PRODUCTS * count // (width * len(out)),
-    )
-    parts = (out.shape[1] - 1) // max(columns, 1) + 1
-    columns = ((out.shape[1] - 1) // parts // (2 * _PANEL_ROWS) + 1) * 2 * _PANEL_ROWS
+    columns = _task_columns(out.shape[1], len(out), count, width, threads)
     panels = aligned(threads, _PANEL_ROWS * width)
     # `inputs` goes along only to stay allocated.
     arguments = (matrices, blocks, columns, addresses, inputs, panels, out)

@@ -24,28 +24,30 @@ from stages.weights.formats import FORMATS, Format
 
 LINE_BYTES = 64
 _PREFETCH_BYTES = 4096
-_GROUP = 16  # the fewest weights that share a scale
 
 
-def _input_parts(row: Memory, width: Value) -> tuple[Memory, Memory, Memory]:
-    """After an input row's floats come its int8 codes, then a scale and a sum for each group."""
-    codes = row + width * 4
-    scales = codes + width
-    return codes, scales, scales + width // _GROUP * 4
+def _statistics(row: Memory, width: Value, group: int) -> tuple[Memory, Memory]:
+    """Return where an input row keeps a scale, and a sum, for every `group` values: 16 or 32.
+
+    The row starts with its floats, and then its int8 codes.
+    """
+    scales = row + width * 5 + width // 2 * (group == RUN)
+    return scales, scales + width // group * 4
 
 
 @inline
 def round_input(row: Value, width: Value) -> None:
-    """Write the 8-bit form of a row of floats, with a scale for every 32, in 1.5·width bytes."""
+    """Append to a row of floats its 8-bit form, scaled by runs, in under 2·width bytes."""
     floats = row.as_address()
-    codes, scales, sums = _input_parts(floats, width)
     with loop(0, width // RUN) as run:
         x = (floats + run * (4 * RUN)).load(np.float32, RUN)
         scale = x.math("fabs").fold(1, Value.at_least).at_least(1e-30) / 127
         rounded = (x * (scale.like(1) / scale).stretch(RUN)).math("rint")
-        (codes + run * RUN).store(rounded.astype(np.int32).astype(np.int8))
-        (scales + run * 8).store(scale.stretch(2))
-        (sums + run * 8).store(rounded.fold(2) * scale.stretch(2))
+        (floats + width * 4 + run * RUN).store(rounded.astype(np.int32).astype(np.int8))
+        for groups in (1, 2):
+            scales, sums = _statistics(floats, width, RUN // groups)
+            (scales + run * (4 * groups)).store(scale.stretch(groups))
+            (sums + run * (4 * groups)).store(rounded.fold(groups) * scale.stretch(groups))
 
 
 def _zeros(like: Value, lanes: int, count: int) -> list[Variable]:
@@ -71,9 +73,9 @@ def _float_tile(
                 of_input[i].add_product(w, x)
 
     sums = [_zeros(width, FLOAT_LANES, len(weights)) for _ in inputs]
+    for row in weights:
+        _prefetch(row + ahead, 2 * LINE_BYTES)
     with loop(0, whole, RUN) as column:
-        for row in weights:
-            _prefetch(row + ahead + column * size, RUN * size)
         for offset in range(0, RUN, FLOAT_LANES):
             accumulate(sums, column, offset, FLOAT_LANES)
     totals = [_totals(of_input).variable() for of_input in sums]
@@ -92,43 +94,50 @@ def _run_scales(scales: Value, runs: int) -> Callable[[int], Value]:
     """Spread a block's scales over the 8 sums that `dot_bytes` makes of each run."""
     if runs < 8:
         return lambda run: scales.stretch(8 * runs)[8 * run : 8 * run + 8]
-    each, memory = scales.lanes // runs, scales.spill()
-    return lambda run: (memory + 4 * each * run).load(np.float32, each).stretch(8)
+    if scales.lanes == runs:
+        memory = scales.spill()
+        return lambda run: (memory + 4 * run).load(np.float32, 1).stretch(8)
+    # First and second halves of four runs go side by side, so that no run's shuffle crosses them.
+    memory = scales[np.arange(16).reshape(2, 4, 2).mT.ravel()].spill()
+    halves = np.repeat([0, 4], 4)
+    return lambda run: (memory + 32 * (run // 4)).load(np.float32, 8)[halves + run % 4]
 
 
 def _integer_tile(
     layout: Format, weights: list[Memory], inputs: list[Memory], width: Value, ahead: Value
 ) -> list[Value]:
     """The same as `_float_tile`, on the inputs' 8-bit form."""
-    runs, groups = layout.block_weights // RUN, layout.block_weights // _GROUP
+    runs = layout.block_weights // RUN
     sums = [_zeros(width, 8, len(weights)) for _ in inputs]
-    lacks = [_zeros(width, min(groups, 8), len(weights)) for _ in inputs]
-    parts = [_input_parts(row, width) for row in inputs]
+    min_sums = [_zeros(width, runs, len(weights)) for _ in inputs]
+
+    def scale_input(block: Block, row: Memory, number: Value, min_sum: Variable) -> Value:
+        """Return the scales of a block's products with an input, and add up those of its mins."""
+        lanes = max(block.scales.lanes, runs)
+        places = _statistics(row, width, layout.block_weights // lanes)
+        x_scales, x_sums = ((at + number * (4 * lanes)).load(np.float32, lanes) for at in places)
+        mins = block.scales * layout.zero if layout.zero else block.mins
+        if mins is not None:
+            for part in np.arange(lanes).reshape(-1, runs):
+                min_sum.add_product(mins.stretch(lanes)[part], x_sums[part])
+        return block.scales.stretch(lanes) * x_scales
+
     with loop(0, width // layout.block_weights) as number:
         for i, row in enumerate(weights):
             start = row + number * layout.block_bytes
             _prefetch(start + ahead, layout.block_bytes)
             block = decode_block(layout, start)
-            mins = block.scales * layout.zero if layout.zero else block.mins
-            lanes = max(block.scales.lanes, runs)
-            factors = []
-            for (_, x_scales, x_sums), lack in zip(parts, lacks, strict=True):
-                x_scale = (x_scales + number * (4 * groups)).load(np.float32, groups)
-                factors.append(
-                    _run_scales(block.scales.stretch(lanes) * x_scale.stretch(lanes), runs)
-                )
-                if mins is not None:
-                    x_sum = (x_sums + number * (4 * groups)).load(np.float32, groups)
-                    for first in range(0, groups, 8):
-                        lanes8 = slice(first, first + 8)
-                        lack[i].add_product(mins.stretch(groups)[lanes8], x_sum[lanes8])
+            factors = [
+                _run_scales(scale_input(block, x, number, of_input[i]), runs)
+                for x, of_input in zip(inputs, min_sums, strict=True)
+            ]
             for run in range(runs):
                 codes = block.codes(run)
-                for (x_codes, _, _), factor, of_input in zip(parts, factors, sums, strict=True):
-                    x = (x_codes + number * layout.block_weights + run * RUN).load(np.int8, RUN)
-                    dots = dot_bytes(codes, _signed(x, block, run))
+                for x, factor, of_input in zip(inputs, factors, sums, strict=True):
+                    place = x + width * 4 + number * layout.block_weights + run * RUN
+                    dots = dot_bytes(codes, _signed(place.load(np.int8, RUN), block, run))
                     of_input[i].add_product(dots.astype(np.float32), factor(run))
-    return [_totals(plus) - _totals(minus) for plus, minus in zip(sums, lacks, strict=True)]
+    return [_totals(plus) - _totals(minus) for plus, minus in zip(sums, min_sums, strict=True)]
 
 
 def _signed(values: Value, block: Block, run: int) -> Value:
@@ -152,15 +161,21 @@ def product(
     """
     tile = _float_tile if layout.is_float else _integer_tile
     several, single = (FLOAT_TILE, (FLOAT_TILE[0], 1)) if layout.is_float else ((1, 4), (2, 1))
-    read_bytes = width // layout.block_weights * layout.block_bytes
-    ahead = (width.like(_PREFETCH_BYTES) // read_bytes).at_least(single[0]) * row_stride
+    if layout.is_float:
+        # The processor prefetches these faster by itself, except a KV page, which has gaps.
+        ahead = (row_stride * outputs).where(row_stride > width * layout.block_bytes, 0)
+    else:
+        ahead = width.like(_PREFETCH_BYTES)
 
     def multiply(first_row: Value, shape: tuple[int, int]) -> None:
         # A tile that hangs over an edge repeats the last row.
         numbers = [(first_row + i).at_most(rows - 1) for i in range(shape[1])]
         xs = [(inputs.as_address() + row * 8).load(np.int64).as_address() for row in numbers]
-        with loop(0, outputs, shape[0]) as first:
-            columns = [(first + i).at_most(outputs - 1) for i in range(shape[0])]
+        # A tile's weight rows lie far apart, so that each is part of a stream read in order:
+        # neighbouring rows, read side by side, came from RAM a third slower.
+        apart = (outputs + (shape[0] - 1)) // shape[0]
+        with loop(0, apart) as first:
+            columns = [(first + apart * i).at_most(outputs - 1) for i in range(shape[0])]
             ws = [weights.as_address() + column * row_stride for column in columns]
             for row, totals in zip(numbers, tile(layout, ws, xs, width, ahead), strict=True):
                 for i, column in enumerate(columns):
@@ -177,11 +192,11 @@ def widen(layout: Format, packed: Value, count: Value, out: Value) -> None:
     source, target = packed.as_address(), out.as_address()
     if layout.is_float:
         whole = count & -RUN
-        for start, stop, lanes in ((count.like(0), whole, RUN), (whole, count, 1)):
-            with loop(start, stop, lanes) as index:
+        for first, stop, step in ((count.like(0), whole, RUN), (whole, count, 1)):
+            with loop(first, stop, step) as index:
                 weights = source + index * layout.block_bytes
-                _prefetch(weights + _PREFETCH_BYTES, lanes * layout.block_bytes)
-                (target + index * 4).store(decode_floats(layout, weights, lanes))
+                _prefetch(weights + _PREFETCH_BYTES, step * layout.block_bytes)
+                (target + index * 4).store(decode_floats(layout, weights, step))
         return
     with loop(0, count // layout.block_weights) as number:
         start = source + number * layout.block_bytes
@@ -211,7 +226,7 @@ def blend(
 ) -> None:
     """out[r] += Σ shares[r, i] * row i of the values, which are in a float format."""
     size, strip = layout.block_bytes, 4 * FLOAT_LANES
-    ahead = (width.like(_PREFETCH_BYTES) // (width * size) + 1) * row_stride
+    ahead = row_stride * count  # the next KV page, if it follows this one
     whole = width & -strip
     passes = ((width.like(0), whole, strip), (whole, width & -8, 8), (width & -8, width, 1))
     with loop(0, rows, 2) as first:

@@ -77,14 +77,16 @@ def _add_norm_row(
     added: Floats,
     normed: Floats,
 ) -> None:
-    count, width = weight.shape
+    width = update.shape[1] if len(update) else weight.shape[1]
+    count = streams.shape[1] // width
     for stream in range(count):
         part = slice(stream * width, (stream + 1) * width)
         copy(streams[row, part], added[row, part])
         if len(update):
             gate = 2 * sigmoid(inject[row, stream] / count) if len(inject) else 1
             add_scaled(update[row], np.float32(gate * scale), added[row, part])
-        rms_norm(added[row, part], weight[stream], eps, normed[row, part])
+        if len(weight):
+            rms_norm(added[row, part], weight[stream], eps, normed[row, part])
 
 
 @kernel
@@ -99,7 +101,7 @@ def add_norm(
     normed: Floats,
     threads: int,
 ) -> None:
-    """`update` and `inject` have no rows where they are absent."""
+    """An absent `update`, `inject` or `weight` has no rows."""
     arguments = (streams, update, inject, scale, weight, eps, added, normed)
     _add_norm_row(len(streams), threads_for(streams.size, threads), arguments)
 

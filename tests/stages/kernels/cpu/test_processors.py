@@ -1,0 +1,55 @@
+"""The branches for other processors. Numba picks its target on import, so each needs a process."""
+
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+
+PORTABLE = """
+import numba, numpy as np, torch
+from stages.kernels.cpu import CpuKernels
+from stages.kernels.cpu.instructions import from_half, to_half
+from stages.kernels.cpu.jit import elementwise
+from stages.kernels.operands import Operand
+from stages.kernels.reference import Kernels
+from tests.support.blocks import random_packed
+
+cpu, x = torch.device("cpu"), Operand(torch.arange(1280.0).sin().view(5, 256))
+for name in ("F16", "Q8_0", "Q4_K", "IQ4_NL", "IQ3_S"):
+    both = CpuKernels(cpu, exact=False, threads=1), Kernels(cpu, exact=True)
+    got, expected = (k.project(x, [k.place(random_packed(name, (64, 256)))]) for k in both)
+    assert (got - expected).norm() < 0.01 * expected.norm(), name
+
+through_half = elementwise(lambda value: from_half(to_half(value)))
+halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+values = np.concatenate([halves, -halves[:-1] * 1.0003, (halves[1:] + halves[:-1]) / 2])
+got = numba.vectorize(lambda value: through_half(value))(values.astype(np.float32))
+assert np.array_equal(got, values.astype(np.float16))
+"""
+
+AVX512 = """
+from stages.kernels.cpu.routines import _compiled
+
+assert "vpdpbusd" in _compiled("product", "Q6_K")._library.get_asm_str()
+assert "zmm" in _compiled("product", "BF16")._library.get_asm_str()
+"""
+
+
+def run(script, cache, cpu, features=()):
+    target = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": ",".join(f"+{f}" for f in features)}
+    environment = os.environ | target | {"NUMBA_CACHE_DIR": str(cache)}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+
+
+def test_the_portable_branches_are_right(tmp_path, monkeypatch, pytestconfig):
+    monkeypatch.chdir(pytestconfig.rootpath)
+    run(PORTABLE, tmp_path, "generic")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="Numba compiles for the host's family")
+def test_avx512_and_vnni_are_reached(tmp_path):
+    features = ["avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512vl", "avx512vnni"]
+    run(AVX512, tmp_path, "sapphirerapids", features)
