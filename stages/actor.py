@@ -22,7 +22,7 @@ from msgspec.structs import replace
 from stages import probe
 from stages.errors import DeviceError, StrataError
 from stages.link import Receiver, Route, Sender
-from stages.messages import StagePlan, Verdict, Window
+from stages.messages import Segment, StagePlan, Verdict, Window
 
 if TYPE_CHECKING:
     from stages.runner import Runner
@@ -49,6 +49,13 @@ class Counters(msgspec.Struct):
             self.decode_seconds += seconds
 
 
+def _without_pixels(segment: Segment) -> Segment:
+    if not (segment.admission and segment.admission.images):
+        return segment
+    images = [replace(image, pixels=b"") for image in segment.admission.images]
+    return replace(segment, admission=replace(segment.admission, images=images))
+
+
 def run_windows(runner: Runner, route: Route, counters: Counters) -> None:
     """Pass windows on to the next stage, or answer them if this is the last. Never returns."""
     inbound: Receiver[Window] = Receiver(route.inbound, Window)
@@ -64,7 +71,9 @@ def run_windows(runner: Runner, route: Route, counters: Counters) -> None:
         if isinstance(result, Verdict):
             outbound.send(replace(result, stage_seconds=stage_seconds))
         else:
-            outbound.send(replace(window, stage_seconds=stage_seconds), result.ravel().data)
+            segments = list(map(_without_pixels, window.segments))
+            onward = replace(window, segments=segments, stage_seconds=stage_seconds)
+            outbound.send(onward, result.ravel().data)
         counters.count(window, seconds)
 
 

@@ -11,15 +11,19 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from stages.batch import Batch
 from stages.drafter import Drafter
+from stages.grammars import Grammars
 from stages.graphs import Graphs
+from stages.images import ImageRows
 from stages.kernels.choose import choose_kernels
 from stages.kernels.reference import Kernels
 from stages.messages import (
     STEP_ROWS,
+    Admission,
     CopyPages,
     CopyState,
     LoadState,
@@ -62,10 +66,14 @@ class Runner:
 
         layers = range(plan.first_layer, plan.end_layer + bool(model.mtp))
         self._stores = Stores(spec, layers, capacity, device, plan.exact)
-        self._slots = Slots(with_scratch(capacity), device)
+        self._slots = Slots(with_scratch(capacity), spec.vocab, device)
         self._saved_folded: dict[int, int] = {}  # by checkpoint
         self._staging = Staging(spec, capacity, self._slots, model.ngrams)
         self._sampler = Sampler(kernels, spec.vocab, capacity) if is_last else None
+        self._images = ImageRows(model.vision) if model.vision else None
+        self._grammars = (
+            Grammars(plan.vocabulary, spec.vocab) if plan.vocabulary and is_last else None
+        )
         self._verifier, self._drafter = Verifier(), None
         if model.mtp and self._sampler:
             parts = model.mtp, self._stores.layers[-1], self._sampler, self._slots
@@ -137,11 +145,7 @@ class Runner:
     def _compute(self, segments: Sequence[Segment]) -> None:
         for segment in segments:
             if segment.admission:
-                self._slots.admit(segment.slot, segment.admission)
-                if self._sampler:
-                    self._sampler.admit(
-                        segment.slot, segment.admission, self._slots.folded[segment.slot]
-                    )
+                self._admit(segment.slot, segment.admission)
         # A lone step has few shapes. Several have too many, unless all rows are outputs.
         if len(segments) == 1:
             in_graph = len(segments[0].tokens) <= STEP_ROWS
@@ -149,7 +153,9 @@ class Runner:
             in_graph = all(segment.outputs == len(segment.tokens) for segment in segments)
         rows, cache = sum(len(segment.tokens) for segment in segments), self._model.expert_cache
         in_graph &= not cache or cache.allows_graph(rows)
+        in_graph &= not (self._images and self._images.fall_in(segments))
         batch = self._staging.batch(segments, pad=in_graph and self._kernels.graphs)
+        self._mask(segments)
         with cache.window(rows) if cache else nullcontext():
             self._queue(partial(self._forward, batch), batch.shape if in_graph else None)
             # The device is busy by now, so describing the draft steps costs no time.
@@ -158,6 +164,27 @@ class Runner:
                 self._queue(partial(self._drafter.draft, plan), plan if capturable else None)
             self._synchronize()
         self._graph_windows += in_graph and self._graphs is not None
+
+    def _admit(self, slot: int, admission: Admission) -> None:
+        self._slots.admit(slot, admission)
+        if self._images:
+            self._images.admit(slot, admission)
+        if self._grammars:
+            self._grammars.admit(slot, admission)
+        if self._sampler:
+            read = replace(admission, prefix=self._slots.readable(slot, admission.prefix))
+            self._sampler.admit(slot, read, self._slots.folded[slot])
+
+    def _mask(self, segments: Sequence[Segment]) -> None:
+        if not (self._grammars and self._sampler):
+            return
+        first = masked = 0
+        for segment in segments:
+            masks, first = self._sampler.masks[first:], first + segment.outputs
+            if self._grammars.fill(segment, self._slots.tokens[segment.slot], masks):
+                masked = first
+        if masked:
+            self._sampler.send_masks(masked)
 
     def _synchronize(self) -> None:
         """Wait for the window, but not for experts that are being swapped beside it."""
@@ -176,7 +203,10 @@ class Runner:
         decoder, head = self._model.decoder, self._model.head
         rows = self._link_rows[: batch.shape.rows]
         if self._is_first:
-            streams = decoder.embed(batch.tokens)
+            embeddings = decoder.embed(batch.tokens)
+            if self._images:
+                self._images.insert(embeddings, batch.spans)
+            streams = decoder.spread(embeddings)
         else:
             streams = rows.to(self._kernels.device, non_blocking=True)
         residual = decoder(streams, self._stores.layers, batch)

@@ -24,7 +24,7 @@ _VANISHING = 1e-6  # a temperature or top-p below this is greedy
 class Sampler:
     """Each slot's sampling state. `observe` and `sample` may be captured in a CUDA graph.
 
-    Logits get the bias, then the repetition, presence and frequency penalties, then temperature,
+    Logits get the bias, then the repetition, presence and frequency penalties, then the mask, temperature,
     top-k, top-p and min-p. Tokens that tie at a filter's edge are all kept. The noise depends on
     seed, choice, position and token alone, so no batching or drafting changes a reply.
     """
@@ -42,8 +42,13 @@ class Sampler:
             bias=torch.zeros((slots, vocab), device=device),
             counts=integers(slots, 2, vocab),
             history=integers(slots, capacity.context_tokens),
+            masks=integers(most_outputs(capacity), -(-vocab // 32)),
         )
-        # Drafts follow the same rules, but always report their own log-probability.
+        self._host_masks = torch.zeros_like(
+            self._state.masks, device="cpu", pin_memory=device.type == "cuda"
+        )
+        self.masks = self._host_masks.numpy()  # a row for each output; see `send_masks`
+        # Drafts follow the same rules, but know no grammar and always report their log-probability.
         self._draft_state = replace(
             self._state, rules=[Rules()] * slots, rule_table=integers(slots, len(Rules._fields))
         )
@@ -55,7 +60,7 @@ class Sampler:
         state, rules = self._state, rules_for(admission, self._vocab)
         _set_rules(state, slot, rules)
         if self._drafts:
-            _set_rules(self._draft_state, slot, rules._replace(alternatives=0))
+            _set_rules(self._draft_state, slot, rules._replace(alternatives=0, masked=False))
         if rules.penalized:
             state.counts[slot].zero_()
             prefix = torch.tensor(admission.prefix, dtype=torch.int32)
@@ -65,6 +70,10 @@ class Sampler:
             assert all(0 <= token < self._vocab for token in bias)
             values = torch.tensor([_bounded(value) for value in bias.values()])
             state.bias[slot].zero_()[list(bias)] = values.to(state.bias.device)
+
+    def send_masks(self, outputs: int) -> None:
+        """Queue the copy of what slots with a grammar may choose in the next window."""
+        self._state.masks[:outputs].copy_(self._host_masks[:outputs], non_blocking=True)
 
     def observe(self, batch: Batch) -> None:
         """Record a window's tokens. Every window comes here, with outputs or without."""
@@ -158,6 +167,7 @@ def rules_for(admission: Admission, vocab: int) -> Rules:
         penalized=penalties != (1, 0, 0),
         key_low=key_low,
         key_high=key_high,
+        masked=admission.grammar is not None,
     )
 
 

@@ -39,9 +39,10 @@ class Staging:
         first_outputs = []
         for segment in segments:
             spans.append(self._slots.advance(segment, len(tokens)))
-            tokens += segment.tokens
-            next_tokens += segment.tokens[1:]
-            next_tokens.append(-1 if segment.outputs else segment.next_token or 0)
+            following = -1 if segment.outputs else segment.next_token or 0
+            read = self._slots.readable(segment.slot, [*segment.tokens, following])
+            tokens += read[:-1]
+            next_tokens += read[1:]
             if segment.outputs:
                 first_outputs.append(len(output_rows))
                 output_rows += range(len(tokens) - segment.outputs, len(tokens))

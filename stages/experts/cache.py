@@ -30,13 +30,19 @@ from stages.kernels.operands import CachedExperts, Demand, Transit, Work
 from stages.kernels.reference import Kernels
 from stages.messages import MAX_STEP_ROWS, STEP_ROWS, StagePlan
 from stages.weights.checkpoint import Checkpoint
+from stages.weights.spec import MoeSpec
 
 if TYPE_CHECKING:
     from stages.kernels.gpu import GpuKernels
 
-_ROW_DECAY = 0.5 ** (1 / 256)  # of an expert's score, which counts its uses
+_HALF_LIFE_USES = 8  # an expert's score counts its uses, and halves as the average one gets these
 _STREAM_USES = 4  # with this many uses of the average expert, a prompt wants nearly all of them
 _SAVE_SECONDS = 10
+
+
+def row_decay(moe: MoeSpec) -> float:
+    """Return the factor on every expert's score for each row."""
+    return 0.5 ** (moe.experts_used / moe.experts / _HALF_LIFE_USES)
 
 
 class ExpertCache:
@@ -181,8 +187,8 @@ class ExpertCache:
         work: Work | None = None,
     ) -> Tensor:
         layer, routes, experts = self._tables.layers[index], self._routes, self._moe.experts
-        uses, decay = rows * self._moe.experts_used, _ROW_DECAY**rows
-        demand = Demand(chosen, counts, decay, (1 - decay) / (1 - _ROW_DECAY) / rows)
+        uses, decay = rows * self._moe.experts_used, row_decay(self._moe)
+        demand = Demand(chosen, counts, decay**rows, (1 - decay**rows) / (1 - decay) / rows)
         streams = self._courier and rows > MAX_STEP_ROWS and uses >= _STREAM_USES * experts
         if streams and (size := self._borrow(rows, 2)) is not None:
             self._stream(index, size)

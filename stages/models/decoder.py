@@ -45,11 +45,12 @@ class Decoder:
         self._layers = [Layer(source, index, ngram_format) for index in layers]
 
     def embed(self, tokens: Tensor) -> Tensor:
-        """Return the first residual streams [rows, residual_width]."""
         assert self._embedding
         rows = self._kernels.embed(self._embedding, tokens)
-        if self._spec.embedding_scale != 1:
-            rows = rows * self._spec.embedding_scale
+        return rows if self._spec.embedding_scale == 1 else rows * self._spec.embedding_scale
+
+    def spread(self, rows: Tensor) -> Tensor:
+        """Return the first residual streams [rows, residual_width]."""
         return rows.repeat(1, self._spec.streams.count) if self._spec.streams else rows
 
     def __call__(self, streams: Tensor, states: Sequence[LayerState], batch: Batch) -> Residual:

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from torch import Tensor
+
 from stages.experts.cache import ExpertCache
 from stages.kernels.reference import Kernels
-from stages.messages import StagePlan
+from stages.messages import Image, StagePlan
 from stages.models.blocks import Entry
 from stages.models.decoder import Decoder, Head
 from stages.models.mtp import MtpBlock
@@ -25,6 +27,7 @@ class StageModel:
     head: Head | None
     mtp: MtpBlock | None
     expert_cache: ExpertCache | None
+    vision: Callable[[Image], Tensor] | None
     nbytes: int  # of the weights that are always on the device
 
 
@@ -68,4 +71,4 @@ def load_stage(
         if block and embedding:
             mtp = MtpBlock(replace(source, checkpoint=block), embedding, output)
     progress(total, total)
-    return StageModel(decoder, ngrams, head, mtp, cache, loaded - in_ram)
+    return StageModel(decoder, ngrams, head, mtp, cache, None, loaded - in_ram)

@@ -33,9 +33,10 @@ class Pipeline:
         mtp=None,
         cache_share=None,
         experts=None,
+        plan=None,
         **room,
     ):
-        """`room` replaces entries of the capacity. `cache_share` 0 is the smallest expert cache."""
+        """`plan` and `room` add to the plan and its capacity. A share of 0 is the least cache."""
         checkpoint = open_checkpoint(path)
         self.spec = checkpoint.spec
         pages = slots * -(-context // PAGE_TOKENS)
@@ -46,6 +47,7 @@ class Pipeline:
             "device": str(kernels.device) if kernels else "cpu",
             "mtp_path": mtp and str(mtp),
         }
+        shared |= plan or {}
         if cache_share is not None:
             sizes = [expert_offsets(checkpoint, layer)[-1] for layer in range(self.spec.layers)]
             if self.capacity.drafts:

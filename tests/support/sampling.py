@@ -70,7 +70,7 @@ class Rig:
     def __init__(self, kernels, vocab):
         self.device = kernels.device
         self.sampler = Sampler(kernels, vocab, CAPACITY)
-        self.staging = Staging(_SPEC, CAPACITY, Slots(CAPACITY, self.device), None)
+        self.staging = Staging(_SPEC, CAPACITY, Slots(CAPACITY, vocab, self.device), None)
 
     def prepare(self, segments):
         for part in segments:

@@ -78,7 +78,7 @@ def sample(
         launch(
             survey_logits,
             (blocks, len(rows)),
-            *(*inputs, state.bias, state.counts, state.history, *survey),
+            *(*inputs, state.bias, state.counts, state.history, state.masks[run], *survey),
             CONTEXT=state.history.shape[1],
             **sizes,
             num_warps=8,

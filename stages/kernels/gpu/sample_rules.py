@@ -41,6 +41,7 @@ def load_rules(rule_table: tl.tensor, slot: tl.tensor) -> Rules:
         penalized=tl.load(integers + 10) != 0,
         key_low=tl.load(integers + 11),
         key_high=tl.load(integers + 12),
+        masked=tl.load(integers + 13) != 0,
     )
 
 

@@ -9,9 +9,10 @@ from stages.kernels.gpu.history import TILE_ROWS, load_tile
 from stages.kernels.gpu.intrinsics import await_inputs
 from stages.kernels.gpu.sample_candidates import ABSENT, GROUP, bounded, entry
 from stages.kernels.gpu.sample_rules import gumbel_noise, load_rules, locate
-from stages.kernels.reference.sample import Rules
+from stages.kernels.reference.sample import LOGIT_LIMIT, Rules
 
 BLOCK = tl.constexpr(2048)  # tokens that one program surveys
+_LOWEST = tl.constexpr(-LOGIT_LIMIT)
 
 
 @triton.jit
@@ -122,6 +123,7 @@ def survey_logits(
     bias: tl.tensor,
     counts: tl.tensor,
     history: tl.tensor,
+    masks: tl.tensor,
     adjusted: tl.tensor,
     maxima: tl.tensor,
     sums: tl.tensor,
@@ -151,6 +153,9 @@ def survey_logits(
         counts += slot * 2 * VOCAB
         history += slot * CONTEXT
         values = _penalize(values, tokens, counts, history, rules, settled, position + 1, VOCAB)
+    if rules.masked:
+        bits = tl.load(masks + output * tl.cdiv(VOCAB, 32) + tokens // 32, real, 0) >> tokens % 32
+        values = tl.where((bits & 1) > 0, values, _LOWEST)
     values = tl.where(real, values, ABSENT)
     if rules.temperature > 0:
         tl.store(adjusted + output * VOCAB + tokens, values, real)

@@ -35,6 +35,7 @@ class Rules(NamedTuple):
     penalized: bool = False
     key_low: int = 0  # of the noise; signed, like the other half
     key_high: int = 0
+    masked: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class SamplerState:
     bias: Tensor  # [slots, vocab]
     counts: Tensor  # int32 [slots, 2, vocab] in the prompt, then in the reply
     history: Tensor  # int32 [slots, context]
+    masks: Tensor  # int32 [outputs, vocab / 32] a bit for each token that a masked slot may choose
 
 
 def observe(state: SamplerState, batch: Batch) -> None:
@@ -65,7 +67,11 @@ def sample(logits: Tensor, state: SamplerState, batch: Batch, results: Tensor) -
         span = next(span for span in batch.spans if row < span.first_row + span.rows)
         position, rules = span.start + row - span.first_row, state.rules[span.slot]
         raw = _bounded(logits[output])
-        token = _choose(_adjust(raw, state, span, position), rules, position)
+        adjusted = _adjust(raw, state, span, position)
+        if rules.masked:
+            bits = state.masks[output, :, None] >> torch.arange(32, device=raw.device)
+            adjusted = adjusted.where(bits.flatten()[: len(raw)] & 1 > 0, -LOGIT_LIMIT)
+        token = _choose(adjusted, rules, position)
         tokens[output, 0] = token
         if rules.alternatives >= 0:
             reported = torch.cat([token[None], _likeliest(raw, rules.alternatives)])

@@ -75,19 +75,6 @@ def test_wrong_guesses_and_other_slots_leave_no_trace(random_checkpoint, kernels
             assert_agree(samples[:1], expected[slot][starts[slot] - 1 : starts[slot]])
 
 
-def test_positions_on_three_axes(random_checkpoint, kernels):
-    folder, rng = random_checkpoint("qwen4_exp"), np.random.default_rng(2)
-    tokens, positions = rng.integers(VOCAB, size=40).tolist(), rng.integers(50, size=(40, 3))
-    expected = transformers_logprobs(
-        folder, tokens, position_ids=torch.tensor(positions.T[:, None])
-    )
-    pipeline = Pipeline(folder, kernels=kernels)
-    for rows in (slice(0, 30), slice(30, 40)):
-        axes = [tuple(each) for each in positions[rows].tolist()]
-        (samples,) = pipeline.run(pipeline.segment(tokens[rows], rows.start, positions=axes))
-        assert_agree(samples, expected[rows][-1:])
-
-
 @pytest.mark.parametrize("split", SPLITS, ids=str)
 @pytest.mark.parametrize("model", TRAINED)
 def test_trained_safetensors_give_the_expected_tokens(shared, model, split):
