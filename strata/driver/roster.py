@@ -147,7 +147,9 @@ class Roster:
         sequence.computed = sequence.filed = match.tokens
         job, prefix_pages = sequence.job, [page.number for page in sequence.pages]
         prefix = sequence.tokens[: match.tokens]
-        sequence.admission = Admission(job.sampling, len(job.prompt), prefix, prefix_pages)
+        sequence.admission = Admission(
+            job.sampling, len(job.prompt), prefix, prefix_pages, job.images, job.grammar
+        )
         sequence.cuts = cuts.plan_cuts(sequence, match.fork) if self._caches(sequence) else []
         self.cover(sequence, len(sequence.tokens))
         if sequence.started_at is None:
