@@ -26,7 +26,7 @@ from numpy.typing import NDArray
 
 from stages.errors import StrataError
 from stages.experts.arena import STACKS, Arena, expert_offsets
-from stages.experts.cache import _ROW_DECAY
+from stages.experts.cache import row_decay
 from stages.experts.host import HostExperts
 from stages.experts.routes import _SWAP_WINDOWS
 from stages.experts.swaps import Swapper
@@ -147,13 +147,14 @@ class Replay:
         assert checkpoint.spec.moe
         layers = range(checkpoint.spec.layers)
         self._moe, self._kernels = checkpoint.spec.moe, Kernels(CPU, exact=False)
+        self._decay = row_decay(self._moe)
         self._offsets = [expert_offsets(checkpoint, layer) for layer in layers]
         self._hosts = [
             HostExperts([checkpoint.matrix(f"blk.{layer}.{name}") for name in STACKS])
             for layer in layers
         ]
         # As a saved profile holds them: where scores settle under the learned frequencies.
-        self._scores = (learned.mean(0) / (1 - _ROW_DECAY)).astype(np.float32)
+        self._scores = (learned.mean(0) / (1 - self._decay)).astype(np.float32)
         self._tested = torch.from_numpy(tested)
 
     def fetching(self, slots: int) -> int:
@@ -164,7 +165,7 @@ class Replay:
         transit = Transit(arena.granules - borrowed, arena.granules - borrowed, share=1.0, every=1)
         for token in self._tested:
             for layer, counts in zip(tables.layers, token, strict=True):
-                self._kernels.assign(layer, Demand(None, counts, _ROW_DECAY, 1.0), transit)
+                self._kernels.assign(layer, Demand(None, counts, self._decay, 1.0), transit)
         return int(tables.counters[:, 0].sum())
 
     def swapping(self, slots: int) -> tuple[int, int]:
@@ -175,7 +176,7 @@ class Replay:
         layers, hits = replace(tables.layers[0], scores=tables.scores), 0
         for windows, counts in enumerate(self._tested, 1):
             hits += int((counts * tables.filled).sum())
-            self._kernels.assign(layers, Demand(None, counts, _ROW_DECAY, 1.0), None)
+            self._kernels.assign(layers, Demand(None, counts, self._decay, 1.0), None)
             swapper.finish(wait=True)
             if windows % _SWAP_WINDOWS == 0:
                 swapper.start()

@@ -24,9 +24,9 @@ _VANISHING = 1e-6  # a temperature or top-p below this is greedy
 class Sampler:
     """Each slot's sampling state. `observe` and `sample` may be captured in a CUDA graph.
 
-    Logits get the bias, then the repetition, presence and frequency penalties, then the mask, temperature,
-    top-k, top-p and min-p. Tokens that tie at a filter's edge are all kept. The noise depends on
-    seed, choice, position and token alone, so no batching or drafting changes a reply.
+    Logits get the bias, then the repetition, presence and frequency penalties, then the mask,
+    temperature, top-k, top-p and min-p. Tokens that tie at a filter's edge are all kept. The noise
+    depends on seed, choice, position and token alone, so no batching or drafting changes a reply.
     """
 
     def __init__(self, kernels: Kernels, vocab: int, capacity: Capacity) -> None:

@@ -79,7 +79,8 @@ def test_drafts_guesses_and_the_expert_cache_change_no_token_on_the_gpu(shared, 
                     for sampling in ({}, {"temperature": 1, "seed": 7, "presence_penalty": 1.5})
                 ]
             )
-            driver = engine.get("/v1/stages")["driver"]
-        print(f"DRIVER {flags} {driver}")
+            report = engine.get("/v1/stages")
+        driver, cache = report["driver"], report["stages"][0]["expert_cache"]
+        assert bool(cache and cache["layers"][0]["fetches"]) == ("--expert-cache" in flags)
         assert (driver["accepted_tokens"] > 0 and driver["held_guesses"] > 0) == ("always" in flags)
     assert texts[0] == texts[1] == texts[2]
