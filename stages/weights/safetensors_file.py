@@ -54,8 +54,8 @@ def _read_json(path: Path, kind: type[T]) -> T:
     return _decode(path, text.removeprefix(codecs.BOM_UTF8), kind)
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    return _read_json(folder / "config.json", dict[str, Any])
+def read_config(folder: Path, name: str = "config.json") -> dict[str, Any]:
+    return _read_json(folder / name, dict[str, Any])
 
 
 def weight_files(folder: Path, prefix: str = "") -> list[str]:
