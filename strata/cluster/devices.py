@@ -6,6 +6,7 @@ import ctypes
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
 from msgspec import Struct
@@ -28,15 +29,31 @@ class Placement(Struct, frozen=True, kw_only=True):
         return self.device if self.card is None else f"cuda:{self.card}"
 
 
+def _hip_library() -> Path | None:
+    """Only torch's ROCm build brings it, and that build calls AMD's cards "cuda"."""
+    torch = find_spec("torch")
+    library = Path(torch.origin).parent / "lib/libamdhip64.so" if torch and torch.origin else None
+    return library if library and library.exists() else None
+
+
 def count_cards() -> int:
-    """Ask the CUDA driver, which filters and orders the cards just as it will for torch."""
+    """Ask the driver, which filters and orders the cards just as it will for torch."""
+    count = ctypes.c_int(0)
     try:
-        cuda = ctypes.CDLL("libcuda.so.1")
+        if hip := _hip_library():
+            failed = ctypes.CDLL(str(hip)).hipGetDeviceCount(ctypes.byref(count))
+        else:
+            cuda = ctypes.CDLL("libcuda.so.1")
+            failed = cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
     except OSError:
         return 0
-    count = ctypes.c_int(0)
-    failed = cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
     return 0 if failed else count.value
+
+
+def _visibility_variable(environ: Mapping[str, str]) -> str:
+    """ROCm reads CUDA's variable too, unless its own is set."""
+    has_own = "HIP_VISIBLE_DEVICES" in environ and _hip_library()
+    return "HIP_VISIBLE_DEVICES" if has_own else "CUDA_VISIBLE_DEVICES"
 
 
 def default_devices() -> tuple[str, ...]:
@@ -73,10 +90,10 @@ def place_stages(devices: Sequence[str], cores: Sequence[Core], threads: int) ->
     cards = [card_number(name) for name in devices]
     sharers = Counter(card for card in cards if card is not None)
     if sharers and max(sharers) >= (present := count_cards()):
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        within = "" if visible is None else f" with CUDA_VISIBLE_DEVICES={visible}"
+        variable, maker = _visibility_variable(os.environ), "AMD" if _hip_library() else "NVIDIA"
+        within = f" with {variable}={os.environ[variable]}" if variable in os.environ else ""
         raise DeviceError(
-            f"--devices names cuda:{max(sharers)}, but {present} NVIDIA GPU(s) can be used{within}"
+            f"--devices names cuda:{max(sharers)}, but {present} {maker} GPU(s) can be used{within}"
         )
     # One size for every shared card: Ray can pack unequal fractions so that the last finds no room.
     fraction = 10_000 // max(sharers.values(), default=1) / 10_000
@@ -101,16 +118,17 @@ def stage_environment(
     placement: Placement, threads: int, environ: Mapping[str, str]
 ) -> dict[str, str]:
     """Return the variables that give a stage its card, its threads and the user's caches."""
+    variable = _visibility_variable(environ)
     if placement.card is None:
         card = ""
-    elif visible := environ.get("CUDA_VISIBLE_DEVICES"):
+    elif visible := environ.get(variable):
         card = visible.split(",")[placement.card].strip()
     else:
         card = str(placement.card)
     counts = dict.fromkeys(
         ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS"), str(threads)
     )
-    return {"HOME": str(Path.home()), "CUDA_VISIBLE_DEVICES": card, **counts}
+    return {"HOME": str(Path.home()), variable: card, **counts}
 
 
 def card_number(name: str) -> int | None:

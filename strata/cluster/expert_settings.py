@@ -65,24 +65,21 @@ def settle_loaded(config: Config, accounts: Sequence[Mapping[str, Any]]) -> Conf
     def each(name: str) -> list[Any]:
         return [cache[name] if cache else None for cache in caches]
 
-    config = config.after_loading()
-    for stage, notices in enumerate(each("notices")):
-        for notice in notices or ():
-            config = config.noting(f"stage {stage}: {notice}")
-    mapped = by_stage([home and home == "mapped" for home in each("home")])
-    config = config.settle("mmap-experts", mapped, "decided by a stage that pins no experts")
-    is_portable = any(a["expert_cache"] and a["kernels"] == "portable" for a in accounts)
-    fault = PORTABLE if is_portable else UNPINNED
     links, cpus = (_in_gb(each(f"{route}_bytes_per_second")) for route in ("link", "cpu"))
     reason = None
     if config.requests["pcie-frac"].value != AUTO:
-        reason = fault
+        is_portable = any(a["expert_cache"] and a["kernels"] == "portable" for a in accounts)
+        reason = PORTABLE if is_portable else UNPINNED
     elif any(cpus):
         reason = f"by GB/s of {as_text(links)} over PCIe and {as_text(cpus)} on the CPU threads"
-    config = config.settle("pcie-frac", by_stage(each("pcie_share")), reason)
-    config = _settle_rates(
-        config, [link if cpu else None for link, cpu in zip(links, cpus, strict=True)]
-    )
+    # The share comes first, because from here on the rules take it as final.
+    config = config.after_loading().settle("pcie-frac", by_stage(each("pcie_share")), reason)
+    config = _settle_rates(config, [cpu and link for link, cpu in zip(links, cpus, strict=True)])
+    mapped = by_stage([home and home == "mapped" for home in each("home")])
+    config = config.settle("mmap-experts", mapped, "decided by a stage that pins no experts")
+    for stage, notices in enumerate(each("notices")):
+        for notice in notices or ():
+            config = config.noting(f"stage {stage}: {notice}")
     return config.settle("adapt-every", by_stage(each("adapt_every")))
 
 
@@ -95,6 +92,6 @@ def _settle_rates(config: Config, used: Sequence[float | None]) -> Config:
     asked = config.settings.pcie_rate
     if asked not in (None, AUTO) and not any(used):
         return config.settle("pcie-rate", None, "without effect when no stage has pinned experts")
-    if asked == AUTO and config.requests["pcie-rate"].value == AUTO:
-        return config.settle("pcie-rate", by_stage(used))
-    return config
+    if asked != AUTO or config.requests["pcie-rate"].value != AUTO:
+        return config
+    return config.settle("pcie-rate", by_stage(used))

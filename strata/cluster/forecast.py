@@ -78,6 +78,8 @@ def make_forecast(checkpoint: Checkpoint, block: Checkpoint | None, config: Conf
         assumed.append(assumption)
     if set(names) != {"cpu"}:
         assumed.append(f"equally fast cards, and a CUDA context of {CONTEXT_MIB} MiB a stage")
+    if settings.mtp == "auto":
+        assumed.append("no MTP block, though the model's repository may have one")
     plan = settle_threads(make_plan(checkpoint, block, config, guessed, ram), cores)
     return Forecast(settle_profile(plan, checkpoint), list(dict.fromkeys(assumed)), known_changes)
 

@@ -30,6 +30,7 @@ _SETTINGS = {
     "RAY_AUTH_TOKEN": secrets.token_hex(32),  # one for the process, since Ray keeps the first
     # Ray would give a stage any free card, and not the one that the user named.
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+    "RAY_EXPERIMENTAL_NOSET_HIP_VISIBLE_DEVICES": "1",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # would copy the working directory under `uv run`
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # would answer SIGTERM with a stack dump
     "RAY_worker_niceness": "0",  # by default actors give way to every other program

@@ -68,7 +68,7 @@ def make_plan(
         return Fitter(checkpoint, drafter, config.settings, budgets, may_cache=may_cache)
 
     wanted = sizing.wanted_sizes(asked, new_fitter(config, False), spec.context, ram)
-    is_lean = _needs_cache(config, new_fitter, sizing.useful_sizes(asked, wanted))
+    is_lean = _needs_cache(config, new_fitter, wanted)
     if is_lean:
         wanted = sizing.lean_sizes(asked, wanted)
     fitter_for = partial(new_fitter, may_cache=is_lean)
@@ -98,14 +98,16 @@ def make_plan(
 
 
 def _needs_cache(
-    config: Config, new_fitter: Callable[[Config, bool], Fitter], useful: Sizes
+    config: Config, new_fitter: Callable[[Config, bool], Fitter], wanted: Sizes
 ) -> bool:
     asked = config.settings.expert_cache
     if asked is None:
         return False
-    if not new_fitter(config, False).fits(useful):
-        return True
-    return asked != "auto" and any(new_fitter(config, True).caches(useful))
+    whole, cached = new_fitter(config, False), new_fitter(config, True)
+    useful = sizing.useful_sizes(wanted, sizing.given_sizes(config.settings, wanted))
+    if not cached.fits(useful):  # a size that must be lowered in any case evicts no experts
+        useful = sizing.useful_sizes(wanted, sizing.least_sizes(wanted))
+    return not whole.fits(useful) or (asked != "auto" and any(cached.caches(useful)))
 
 
 def _report_caches(config: Config, caches: Sequence[Cache | None]) -> Config:

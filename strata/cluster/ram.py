@@ -51,13 +51,17 @@ def home_of(settings: Settings) -> Home:
 def plan_ram(
     config: Config, checkpoint: Checkpoint, fitter: Fitter, sizes: Sizes, ram: Memory
 ) -> tuple[Config, Capacity, RamBytes]:
-    stage_bytes, expert_bytes = fitter.ram_bytes(sizes), 0
-    spare_bytes = max(0, ram.free_bytes - stage_bytes)
+    stage_bytes, expert_bytes, headroom = fitter.ram_bytes(sizes), 0, 0
+    left_bytes = max(0, ram.free_bytes - stage_bytes)
     if caches := [cache for cache in fitter.caches(sizes) if cache]:
-        config, expert_bytes = _settle_home(config, caches, spare_bytes)
-        spare_bytes = max(0, spare_bytes - expert_bytes - _headroom_bytes(caches))
-    config, row_bytes = _settle_row_cache(config, checkpoint, ram, spare_bytes)
-    config, capacity = _settle_prompt_cache(config, fitter, sizes, spare_bytes - row_bytes)
+        config, expert_bytes = _settle_home(config, caches, left_bytes)
+        left_bytes -= expert_bytes
+        headroom = min(left_bytes, _headroom_bytes(caches))
+    config, row_bytes = _settle_row_cache(config, checkpoint, ram, left_bytes - headroom)
+    # With no checkpoint, every turn would read its whole conversation again through the cache.
+    # So at worst parked state takes its share of the headroom.
+    spare_bytes = max(left_bytes - headroom - row_bytes, headroom)
+    config, capacity = _settle_prompt_cache(config, fitter, sizes, spare_bytes)
     checkpoints = fitter.parked_bytes(checkpoints=capacity.parked_checkpoints)
     pages = fitter.parked_bytes(pages=capacity.parked_pages)
     return config, capacity, RamBytes(stage_bytes, expert_bytes, row_bytes, checkpoints, pages)

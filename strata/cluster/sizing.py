@@ -75,9 +75,8 @@ def lean_sizes(settings: Settings, wanted: Sizes) -> Sizes:
     return Sizes(context, wanted.rows, slots)
 
 
-def useful_sizes(settings: Settings, wanted: Sizes) -> Sizes:
+def useful_sizes(wanted: Sizes, given: Sizes) -> Sizes:
     """Return the least sizes for which it is worth keeping every expert on the devices."""
-    given = given_sizes(settings, wanted)
     return given._replace(
         context=max(given.context, min(USEFUL_CONTEXT, wanted.context)),
         rows=max(given.rows, min(CPU_PREFILL, wanted.rows)),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache
@@ -87,15 +87,16 @@ def expert_rooms(
         wanted = max(0, own.total_bytes * share // _SHARE_STEPS - own.floor_bytes)
         return min(wanted, budgets[stage].own_bytes - needs[stage])
 
-    def extras_in(pool: Pool) -> list[int]:
-        def is_overfull(share: int) -> bool:
-            return sum(needs[s] + extra_bytes(s, share) for s in pool.stages) > pool.size_bytes
+    def grown_needs(pool: Pool) -> list[int]:
+        def needs_at(share: int) -> list[int]:
+            return [needs[stage] + extra_bytes(stage, share) for stage in pool.stages]
 
-        share = bisect_left(range(_SHARE_STEPS + 1), True, key=is_overfull) - 1
-        return [extra_bytes(stage, share) for stage in pool.stages]
+        shares = range(_SHARE_STEPS + 1)
+        return needs_at(bisect_right(shares, pool.size_bytes, key=lambda s: sum(needs_at(s))) - 1)
 
-    extras = [extra for pool in pools_of(budgets) for extra in extras_in(pool)]
-    return [own.floor_bytes + n if own else 0 for own, n in zip(experts, extras, strict=True)]
+    allowed = allowed_bytes([n for pool in pools_of(budgets) for n in grown_needs(pool)], budgets)
+    stages = zip(experts, needs, allowed, strict=True)
+    return [own.floor_bytes + most - need if own else 0 for own, need, most in stages]
 
 
 def overfull_pool(needs: Sequence[int], budgets: Sequence[Budget]) -> Pool | None:

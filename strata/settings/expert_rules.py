@@ -69,9 +69,10 @@ def fit_link_rates(draft: Draft) -> None:
 def fit_adaptation(draft: Draft) -> None:
     """--adapt-async needs a cache that adapts. Only at --pcie-frac 0 can an update block."""
     share = draft["pcie-frac"]
+    shares = share if isinstance(share, tuple) else (share,)
     if draft["adapt-every"] == 0:
         _switch_off(draft, "adapt-async", "without effect under --adapt-every 0")
-    elif share not in (None, AUTO) and 0 not in (share if isinstance(share, tuple) else [share]):
+    elif draft.loaded and 0 not in shares:  # until then, any share may yet turn out to be 0
         reason = "without effect above --pcie-frac 0, where windows update the cache as they run"
         draft.settle("adapt-async", 1, reason)
 

@@ -33,6 +33,14 @@ def test_a_stage_sees_only_the_card_that_was_named(environ, cards):
     assert [each.memory_name for each in placements] == ["cuda:2", "cuda:0", "cpu"]
 
 
+def test_rocm_s_own_variable_counts_only_with_its_build_of_torch(monkeypatch):
+    (placement,), environ = place("cuda:1"), {"HIP_VISIBLE_DEVICES": "4,6"}
+    monkeypatch.setattr(devices, "_hip_library", lambda: None)
+    assert "HIP_VISIBLE_DEVICES" not in devices.stage_environment(placement, 1, environ)
+    monkeypatch.setattr(devices, "_hip_library", lambda: "libamdhip64.so")
+    assert devices.stage_environment(placement, 1, environ)["HIP_VISIBLE_DEVICES"] == "6"
+
+
 def test_shared_cards_are_reserved_in_equal_fractions():
     placements = place("cuda:0,cuda:0,cuda:1,cuda:2,cuda:2,cuda:2,xpu:1")
     assert [each.gpu_share for each in placements] == [0.3333, 0.3333, 1, *[0.3333] * 3, 0]

@@ -2,9 +2,7 @@ from io import StringIO
 
 from rich.console import Console
 
-from stages.messages import Capacity
 from strata.cluster.display import LoadingBars, print_stage
-from strata.cluster.fitter import StageBytes
 
 GIB = 1 << 30
 
@@ -31,17 +29,15 @@ def test_a_terminal_gets_bars():
     assert "━" in text and "4.00 GiB of 4.00 GiB" in text and "9 of 9 kernels" in text
 
 
-def test_a_stage_shows_its_memory_and_its_notice():
+def test_a_stage_shows_its_memory_and_its_slots():
     console = Console(file=StringIO())
     stage = {"index": 0, "device": "cuda:1", "device_model": "[b]T4", "layers": [0, 9]}
-    stage |= {"kernels": "portable", "notice": "slow", "bytes": {"weights": 2 * GIB}}
+    stage |= {"kernels": "portable", "bytes": {"weights": 2 * GIB, "expert_cache": GIB // 2}}
+    stage |= {"expert_cache": {"slots": 1280, "experts": 5120}}
     room = {"checkpoints": 3, "parked_checkpoints": 29, "parked_pages": 5000}
-    capacity = Capacity(slots=8, pages=2048, context_tokens=1, window_rows=1, **room)
-    print_stage(console, stage, StageBytes(1, GIB // 2, GIB // 8, 0, GIB, GIB // 4), capacity)
+    print_stage(console, stage, {"slots": 8, "pages": 2048, **room})
     assert console.file.getvalue().splitlines() == [
         "stage 0 on cuda:1 ([b]T4): layers 0-9, portable kernels; weights 2.00 GiB, "
-        "state 512 MiB, draft state 128 MiB, checkpoints 0 MiB, workspace 1.00 GiB, "
-        "runtime 256 MiB; slots 8, pages 2,048 of 64 tokens (+5,000 in RAM), "
-        "checkpoints 3 (+29 in RAM)",
-        "stage 0: slow",
+        "expert cache 512 MiB; slots 8, pages 2,048 of 64 tokens (+5,000 in RAM), "
+        "checkpoints 3 (+29 in RAM); expert slots 1,280 for 5,120 experts (25%)",
     ]

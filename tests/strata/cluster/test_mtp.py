@@ -24,7 +24,7 @@ def find(model, *flags):
     config = resolve([str(model), *map(str, flags)], {}).for_model(checkpoint.spec)
     config, block = find_mtp(config, checkpoint, download=True)
     assert (config.settings.mtp is None) == (block is None)
-    return block and block.path, [str(change) for change in config.changes if change.reason]
+    return block and block.path, [str(c) for c in config.changes if c.reason and c.name == "mtp"]
 
 
 def test_a_block_is_found_in_the_model_or_at_the_path(whole, bare):

@@ -55,7 +55,9 @@ def test_against_trying_every_split(problem):
     splits = combinations(range(1, len(costs.layer_bytes)), len(budgets) - 1)
     times = {split: times_if_it_fits(costs, budgets, split) for split in splits}
     for split, fitting in times.items():
-        assert (overfull_pool(needed_bytes(costs, split, budgets), budgets) is None) == bool(fitting)
+        assert (overfull_pool(needed_bytes(costs, split, budgets), budgets) is None) == bool(
+            fitting
+        )
 
     chosen = fastest_split(costs, budgets)
     assert times.get(chosen) == min(filter(None, times.values()), default=None)

@@ -85,7 +85,7 @@ def test_a_setting_collects_its_reasons():
 
 @pytest.mark.parametrize("name", LACKING)
 def test_a_lacking_feature_is_never_on(name):
-    value = {"vision": "auto", "expert-cache": "auto"}.get(name, "2")
+    value = {"vision": "auto"}.get(name, "2")
     config = config_of(f"--{name}" if FLAGS[name].kind.bare is True else f"--{name} {value}")
     assert config.effective[name] == FLAGS[name].default
     assert f"this version lacks {LACKING[name]}" in lines(config)[-1]
@@ -181,7 +181,7 @@ def test_filling_in_is_not_an_adjustment():
         start.settle("port", 4321, None)
         .settle("prefill", 2048, "the usual")
         .settle("max-context", 256, "all that fits")
-        .settle("devices", ("cpu",), None)
+        .settle("devices", ("cuda:0",), None)
         .settle("layer-split", (), None)
     )
     assert (config.settings.port, config.settings.prefill) == (4321, 256)
