@@ -7,6 +7,9 @@ set -euo pipefail
 
 default_model=HuggingFaceTB/SmolLM2-360M-Instruct
 cpu_torch='torch==2.13.0+cpu'
+rocm=rocm7.2
+rocm_torch=torch==2.13.0+$rocm
+amd_nodes=/sys/class/kfd/kfd/topology/nodes
 root=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
 venv=$root/.venv
 stamp=$venv/strata-installed
@@ -37,19 +40,36 @@ pip_install() {
 
 # On Linux the default PyTorch brings several GB of CUDA libraries. A mirror may have the CPU build.
 install_cpu_torch() {
-  echo "No NVIDIA GPU: looking for PyTorch's CPU build" >&2
+  echo "No GPU: looking for PyTorch's CPU build" >&2
   pip_install --quiet "$cpu_torch" 2>/dev/null ||
     pip_install --retries 1 --extra-index-url https://download.pytorch.org/whl/cpu "$cpu_torch" ||
     echo "It cannot be had, so the default build is installed instead" >&2
 }
 
+install_rocm_torch() {
+  echo "AMD GPU: installing PyTorch's ROCm build. Strata is untried on it" >&2
+  pip_install --extra-index-url "https://download.pytorch.org/whl/$rocm" "$rocm_torch" ||
+    fail "pip could not install $rocm_torch. Install a ROCm build of PyTorch in $venv, and run again."
+}
+
+# Graphics inside a processor have at most 32 SIMD units, bar a few, and are better left alone.
+has_amd_gpu() {
+  cat "$amd_nodes"/*/properties 2>/dev/null |
+    awk '$1 == "simd_count" && $2 > 32 { found = 1 } END { exit !found }'
+}
+
 install() {
   "$venv/bin/python" -m pip --version >/dev/null 2>&1 || make_environment
-  local torch
+  local torch extras=
   torch=$("$venv/bin/python" -m pip list --format=freeze 2>/dev/null | grep '^torch==' || true)
-  if [[ -n $extras && $torch == *+cpu ]]; then # the GPU came after the last install
-    "$venv/bin/python" -m pip uninstall --yes torch >&2
-  elif [[ -z $extras && -z $torch && $(uname) == Linux ]]; then
+  if [[ $gpu == nvidia ]]; then
+    extras='[cuda]'
+    if [[ $torch == *+cpu || $torch == *+rocm* ]]; then # the GPU came after the last install
+      "$venv/bin/python" -m pip uninstall --yes torch >&2
+    fi
+  elif [[ $gpu == amd ]]; then
+    [[ $torch == *+rocm* ]] || install_rocm_torch
+  elif [[ -z $torch && $(uname) == Linux ]]; then
     install_cpu_torch
   fi
   pip_install --editable "$root$extras" || fail "pip could not install Strata; its reason is above."
@@ -69,10 +89,18 @@ sys.exit(not (settings.model or settings.pack))
 PYTHON
 }
 
-extras=
-if [[ $(nvidia-smi -L 2>/dev/null) == GPU* ]]; then extras='[cuda]'; fi
+case $(uname) in
+MINGW* | MSYS* | CYGWIN*) fail "Strata needs Linux. On Windows, run this script inside WSL2." ;;
+esac
 
-wanted="$root$extras $(cksum <"$root/pyproject.toml")"
+gpu=none
+if [[ $(nvidia-smi -L 2>/dev/null) == GPU* ]]; then
+  gpu=nvidia
+elif has_amd_gpu; then
+  gpu=amd
+fi
+
+wanted="$root $gpu $(cksum <"$root/pyproject.toml")"
 if [[ ! -x $venv/bin/python || ! -f $stamp || $(<"$stamp") != "$wanted" ]]; then
   install
   echo "$wanted" >"$stamp"

@@ -23,6 +23,8 @@ class Machine:
     def __init__(self, folder):
         self.folder, self.checkout = folder, folder / "a checkout"
         shutil.copytree(ROOT / "deploy", self.checkout / "deploy")
+        script = self.checkout / "deploy/local.sh"
+        script.write_text(script.read_text().replace("/sys/class/kfd/kfd/topology", str(folder)))
         (self.checkout / "pyproject.toml").write_text("one")
         self.program("python3", PYTHON)
         self.program("strata", '#!/bin/sh\nprintf "%s\\n" "$@"')
@@ -62,6 +64,20 @@ def test_it_installs_only_when_something_has_changed(machine):
     assert machine.run("my model")[1] == installs
     machine.program("nvidia-smi", "#!/bin/sh\necho GPU 0: NVIDIA GeForce RTX 3090")
     assert machine.run("my model")[1] == [f"{installs[-1]}[cuda]"]
+
+
+def test_an_amd_card_gets_the_rocm_build_and_a_processor_s_graphics_do_not(machine):
+    for node, (simds, build) in enumerate([(4, "+cpu"), (192, "+rocm")]):
+        (machine.folder / f"nodes/{node}").mkdir(parents=True)
+        (machine.folder / f"nodes/{node}/properties").write_text(f"a 99\nsimd_count {simds}\n")
+        torch, strata = machine.run("--bad")[1]
+        assert build in torch and strata.endswith(f"--editable {machine.checkout}")
+
+
+def test_windows_is_pointed_to_wsl2(machine):
+    machine.program("uname", "#!/bin/sh\necho MINGW64_NT-10.0")
+    result, installs = machine.run()
+    assert result.returncode == 1 and "WSL2" in result.stderr and not installs
 
 
 def test_a_failed_install_is_tried_again(machine):
