@@ -1,11 +1,11 @@
-"""Finds MODEL and its MTP block: at a local path, or by a download from Hugging Face."""
+"""Finds MODEL, its MTP block and its mmproj: at a local path, or on Hugging Face."""
 
 from __future__ import annotations
 
 import glob
 import re
 import shutil
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
@@ -15,9 +15,10 @@ from stages.weights.folder_model import FolderDescription
 from stages.weights.gguf_file import shard_names
 from stages.weights.mtp import by_preference, open_mtp
 from stages.weights.safetensors_file import INDEX, SINGLE_FILE, weight_files
+from stages.weights.vision import PREPROCESSOR_FILES, VisionCheckpoint, mmproj_files, open_vision
 
 _LISTING_TIMEOUT_S = 20
-_MTP_LISTING_TIMEOUT_S = 5  # a cached model with no MTP block waits for this at every start
+_SIDE_LISTING_TIMEOUT_S = 5  # a cached model with no MTP block or mmproj waits at every start
 _SMALL_FILES = (
     "config.json",
     "generation_config.json",
@@ -26,6 +27,7 @@ _SMALL_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    *PREPROCESSOR_FILES,
     INDEX,
 )
 _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::(.{0,255}))?", re.ASCII)
@@ -242,11 +244,17 @@ def _first_that_fits(files: Iterable[Path], checkpoint: Checkpoint) -> Path | No
     return None
 
 
-def _download_mtp(repo: str) -> list[Path]:
-    """Fetch the repository's preferred MTP file, if it has any and can be reached."""
+def _mtp_files(files: Iterable[PurePosixPath]) -> list[PurePosixPath]:
+    return by_preference(file for file in files if _MTP_FILE.search(str(file)))
+
+
+def _download_first(
+    repo: str, choose: Callable[[Iterable[PurePosixPath]], list[PurePosixPath]]
+) -> list[Path]:
+    """Fetch the first of the repository's files that `choose` lists, if it can be reached."""
     try:
-        listing = _Listing(repo, _MTP_LISTING_TIMEOUT_S)
-        files = by_preference(map(PurePosixPath, filter(_MTP_FILE.search, listing.sizes)))
+        listing = _Listing(repo, _SIDE_LISTING_TIMEOUT_S)
+        files = choose(map(PurePosixPath, listing.sizes))
         return [listing.fetch(_shards(str(file))) / file for file in files[:1]]
     except ModelError:
         raise
@@ -271,4 +279,18 @@ def locate_mtp(model: str, checkpoint: Checkpoint, *, download: bool) -> Path | 
         for name in filter(_MTP_FILE.search, _cached_names(snapshot))
     )
     found = _first_that_fits(cached, checkpoint)
-    return found if found or not download else _first_that_fits(_download_mtp(repo), checkpoint)
+    if found or not download:
+        return found
+    return _first_that_fits(_download_first(repo, _mtp_files), checkpoint)
+
+
+def locate_vision(model: str, checkpoint: Checkpoint, *, download: bool) -> VisionCheckpoint | None:
+    """Open the model's vision tower: its own, an mmproj beside it, or one in its repository."""
+    tower, parsed = open_vision(checkpoint), _parse(model)
+    if tower or isinstance(parsed, Path) or not (checkpoint.is_gguf and checkpoint.spec.delta):
+        return tower
+    repo = parsed[0]
+    files = mmproj_files(s / name for s in _snapshots(repo) for name in _cached_names(s))
+    if download and not files:
+        files = _download_first(repo, mmproj_files)
+    return open_vision(checkpoint, files[0]) if files else None

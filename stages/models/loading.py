@@ -6,18 +6,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from torch import Tensor
-
 from stages.experts.cache import ExpertCache
 from stages.kernels.reference import Kernels
-from stages.messages import Image, StagePlan
+from stages.messages import StagePlan
 from stages.models.blocks import Entry
 from stages.models.decoder import Decoder, Head
 from stages.models.mtp import MtpBlock
 from stages.models.source import Source
+from stages.models.vision import VisionTower
 from stages.weights.checkpoint import Checkpoint
 from stages.weights.mtp import open_mtp
 from stages.weights.ngrams import NgramTable
+from stages.weights.vision import open_vision
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class StageModel:
     head: Head | None
     mtp: MtpBlock | None
     expert_cache: ExpertCache | None
-    vision: Callable[[Image], Tensor] | None
+    vision: VisionTower | None
     nbytes: int  # of the weights that are always on the device
 
 
@@ -41,8 +41,11 @@ def load_stage(
         block = open_mtp(checkpoint, Path(plan.mtp_path) if plan.mtp_path else None)
         assert block, "drafts were planned without an MTP block"
     embeds = layers.start == 0 or block is not None or (is_last and spec.tied_head)
+    vision, tower = None, None
+    if layers.start == 0 and plan.vision_path:
+        vision = open_vision(checkpoint, Path(plan.vision_path))
 
-    loaded, total = 0, sum(map(checkpoint.layer_bytes, layers))
+    loaded, total = 0, sum(map(checkpoint.layer_bytes, layers)) + (vision.nbytes if vision else 0)
     total += is_last * checkpoint.head_bytes + (block.layer_bytes(spec.layers) if block else 0)
     if embeds and not (is_last and spec.tied_head):
         total += checkpoint.embedding_bytes
@@ -58,7 +61,10 @@ def load_stage(
             [(block, spec.layers)] if block else []
         )
         cache = ExpertCache(cached, plan, kernels, on_placed)
-    in_ram = loaded
+    if vision:
+        device = "cpu" if plan.vision_on_cpu else kernels.device
+        tower = VisionTower(vision, device, plan.exact, on_placed)
+    counted_apart = loaded
     source, ngrams, head, mtp = Source(checkpoint, kernels, on_placed, cache), None, None, None
     if spec.ngram and spec.ngram.layer in layers:
         ngrams = NgramTable(checkpoint, plan.ngram_cache_rows, plan.threads)
@@ -71,4 +77,4 @@ def load_stage(
         if block and embedding:
             mtp = MtpBlock(replace(source, checkpoint=block), embedding, output)
     progress(total, total)
-    return StageModel(decoder, ngrams, head, mtp, cache, None, loaded - in_ram)
+    return StageModel(decoder, ngrams, head, mtp, cache, tower, loaded - counted_apart)
