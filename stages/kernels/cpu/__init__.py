@@ -89,6 +89,12 @@ def _step_rows(batch: Batch) -> _StepRows:
     return _StepRows(slots, pages, page_cells, tokens, batch.cells.numpy(), _array(batch.rotary))
 
 
+def _describe_all(*matrices: Matrix, exact: bool) -> tuple[Ints, int]:
+    """Return the matrices' table, and their outputs in all."""
+    table = np.array([products.describe(matrix, exact=exact) for matrix in matrices])
+    return table, sum(matrix.shape[-2] for matrix in matrices)
+
+
 def _stacked(query_norm: Tensor | None, key_norm: Tensor | None) -> Floats:
     if query_norm is None or key_norm is None:
         return np.empty((2, 0), np.float32)
@@ -124,7 +130,7 @@ class CpuKernels(Kernels):
     def __init__(self, device: torch.device, *, exact: bool, threads: int) -> None:
         super().__init__(device, exact=exact)
         self._threads = threads
-        self._describe = _Derived(partial(products.describe, exact=exact))
+        self._describe = _Derived(partial(_describe_all, exact=exact))
         self._of_each_format: dict[str, Matrix] = {}
 
     def compile(self, windows: Callable[[], None], progress: Callable[[int, int], None]) -> None:

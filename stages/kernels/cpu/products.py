@@ -23,18 +23,15 @@ _MOST_TASK_WEIGHTS = 1 << 17  # they stay in the L2 cache from one tile of input
 _LINE_FLOATS = LINE_BYTES // 4
 
 
-def describe(*matrices: Matrix, exact: bool) -> tuple[Ints, int]:
-    """Return matrices as kernels take them, and their outputs in all. Compiles their routines."""
-    table = []
-    for matrix in matrices:
-        layout, data = matrix.format, matrix.data
-        assert (data[0] if data.ndim == 3 else data).is_contiguous()
-        rounds = not (exact or layout.is_float)
-        direct = routine(product, layout.name) if rounds or layout.is_float else 0
-        routines = (direct, routine(widen, layout.name), routine(product, "F32"))
-        sizes = (data.stride(0), data.shape[-1], *matrix.shape[-2:])
-        table.append((data.data_ptr(), *sizes, rounds, *routines))
-    return np.array(table, np.int64), sum(matrix.shape[-2] for matrix in matrices)
+def describe(matrix: Matrix, *, exact: bool) -> Ints:
+    """Return a matrix as the kernels take it, and compile the routines for its format."""
+    layout, data = matrix.format, matrix.data
+    assert (data[0] if data.ndim == 3 else data).is_contiguous()
+    rounds = not (exact or layout.is_float)
+    direct = routine(product, layout.name) if rounds or layout.is_float else 0
+    routines = (direct, routine(widen, layout.name), routine(product, "F32"))
+    sizes = (data.stride(0), data.shape[-1], *matrix.shape[-2:])
+    return np.array([data.data_ptr(), *sizes, rounds, *routines], np.int64)
 
 
 @kernel
