@@ -124,11 +124,13 @@ def _with_local_model(config: Config) -> tuple[Config, "Forecast | None"]:
     from stages.weights.checkpoint import open_checkpoint
     from strata.cluster.forecast import make_forecast
     from strata.cluster.mtp import find_mtp
+    from strata.cluster.vision import find_vision
 
     checkpoint = open_checkpoint(path)
     config, block = find_mtp(config.for_model(checkpoint.spec), checkpoint, download=False)
+    config, tower = find_vision(config, checkpoint, download=False)
     try:
-        return config, make_forecast(checkpoint, block, config)
+        return config, make_forecast(checkpoint, block, tower, config)
     except StrataError as error:
         return config.noting(f"there is no memory plan for this machine: {error}"), None
 

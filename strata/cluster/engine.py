@@ -19,6 +19,7 @@ from stages.link import Route
 from stages.messages import Capacity, StagePlan
 from stages.probe import host_memory
 from stages.weights.checkpoint import Checkpoint
+from stages.weights.vision_spec import VisionSpec
 from strata.cluster import devices
 from strata.cluster.actors import Actor, gather
 from strata.cluster.client import DriverClient
@@ -29,6 +30,7 @@ from strata.cluster.local_ray import local_ray
 from strata.cluster.mtp import find_mtp
 from strata.cluster.plan import Plan, make_plan
 from strata.cluster.threads import settle_threads, starting_threads
+from strata.cluster.vision import find_vision
 from strata.driver.actor import DriverActor
 from strata.driver.protocol import Job, Output
 from strata.settings import Config
@@ -41,6 +43,7 @@ _DESCRIBE_SECONDS = 5
 @dataclass(frozen=True)
 class Engine:
     config: Config
+    vision: VisionSpec | None  # None: images are refused
     _capacity: Capacity
     _client: DriverClient
     _driver: Actor
@@ -79,10 +82,12 @@ def start_engine(
     config, threads = starting_threads(config.settle("devices", names), core_count)
     placements = devices.place_stages(names, cores, threads)
     config, block = find_mtp(config, checkpoint, download=True)
+    config, tower = find_vision(config, checkpoint, download=True)
     cards = {placement.card for placement in placements} - {None}
     with local_ray(actors=len(placements) + 1, gpus=len(cards)) as folder:
         driver, stages = _start_actors(folder, placements, threads)
-        plan = make_plan(checkpoint, block, config, _measure(stages, placements), host_memory())
+        measured = _measure(stages, placements)
+        plan = make_plan(checkpoint, block, config, measured, host_memory(), tower)
         plan = settle_profile(settle_threads(plan, core_count), checkpoint)
         on_settled(plan.config)
         print_ram(console, describe_plan(plan)["ram"])
@@ -93,7 +98,8 @@ def start_engine(
         on_settled(config)
         spin = devices.may_spin(names, core_count)
         with closing(_run(driver, stages, plan, folder, spin)) as client:
-            yield Engine(config, plan.capacity, client, driver, stages, facts)
+            vision = plan.vision.spec if plan.vision else None
+            yield Engine(config, vision, plan.capacity, client, driver, stages, facts)
 
 
 def _start_actors(
@@ -143,6 +149,8 @@ def stage_plans(
             ngram_cache_rows=int(settings.ple_row_cache),
             mtp_path=plan.mtp_path,
             experts=experts,
+            vision_path=str(plan.vision.path) if plan.vision else None,
+            vision_on_cpu=settings.vision == "cpu",
         )
         for index, (placement, layers, experts) in enumerate(parts)
     ]

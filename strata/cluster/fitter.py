@@ -12,6 +12,7 @@ from stages.probe import Hardware, Memory
 from stages.state.sizes import parked_bytes, sampler_bytes, state_bytes, workspace_bytes
 from stages.weights.checkpoint import Checkpoint
 from stages.weights.spec import ModelSpec
+from stages.weights.vision_spec import VisionSpec
 from strata.cluster import split as splits
 from strata.cluster.caches import Cache, Experts, experts_of, size_cache
 from strata.cluster.split import Budget, Costs, Split
@@ -40,6 +41,7 @@ class StageBytes(NamedTuple):
     workspace: int
     runtime: int
     expert_cache: int = 0
+    vision: int = 0  # the tower's weights and workspace
 
 
 class Sizes(NamedTuple):
@@ -68,6 +70,13 @@ def budgets_of(devices: Sequence[Device], reserve_mib: int, limit_mib: int | Non
         alike = (device.hardware for device in devices if device.hardware.model == hardware.model)
         budgets.append(Budget(name, shared, own, max(h.read_bytes_per_second for h in alike)))
     return budgets
+
+
+def _less_ram(budget: Budget, nbytes: int) -> Budget:
+    if budget.memory_name != "cpu":
+        return budget
+    left_bytes = max(0, budget.shared_bytes - nbytes)
+    return replace(budget, shared_bytes=left_bytes, own_bytes=left_bytes)
 
 
 def policy_of(settings: Settings, spec: ModelSpec, sizes: Sizes) -> Policy:
@@ -104,6 +113,7 @@ class Fitter:
         budgets: list[Budget],
         *,
         may_cache: bool,
+        vision: VisionSpec | None = None,
     ) -> None:
         self._experts = experts_of(checkpoint, block) if may_cache else None
         self._spec = spec = checkpoint.spec
@@ -123,6 +133,19 @@ class Fitter:
             self._head_read_bytes += (
                 block.layer_bytes_per_token(spec.layers) + checkpoint.head_bytes
             )
+        # The tower counts with the first stage, or apart if it is in RAM and that stage is not.
+        self._vision_bytes, self.vision_ram_bytes = [0] * len(budgets), 0
+        if vision and settings.vision != "off":
+            self._add_tower(vision, on_gpu=settings.vision == "gpu")
+
+    def _add_tower(self, vision: VisionSpec, *, on_gpu: bool) -> None:
+        half = on_gpu and not self._exact
+        nbytes = vision.weight_bytes(half=half) + vision.workspace_bytes(half=half)
+        if on_gpu or self._budgets[0].memory_name == "cpu":
+            self._vision_bytes[0] = nbytes
+            return
+        self.vision_ram_bytes = nbytes
+        self._budgets = [_less_ram(budget, nbytes) for budget in self._budgets]
 
     def capacity(self, sizes: Sizes) -> Capacity:
         policy = policy_of(self._settings, self._spec, sizes)
@@ -199,6 +222,7 @@ class Fitter:
                     workspace=self._workspace_bytes(stage, capacity),
                     runtime=RUNTIME_BYTES,
                     expert_cache=cache.arena_bytes + cache.courier_bytes if cache else 0,
+                    vision=self._vision_bytes[stage],
                 )
             )
         return stages
@@ -271,6 +295,7 @@ class Fitter:
                 weights
                 + self._draft_bytes(stage, capacity)
                 + self._workspace_bytes(stage, capacity)
+                + self._vision_bytes[stage]
                 + RUNTIME_BYTES
                 for stage, weights in enumerate(self._end_bytes)
             ),

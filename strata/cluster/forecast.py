@@ -13,6 +13,7 @@ from rich.console import Console
 from stages.errors import DeviceError
 from stages.probe import Hardware, Memory, host_memory
 from stages.weights.checkpoint import Checkpoint
+from stages.weights.vision import VisionCheckpoint
 from strata.cluster import devices
 from strata.cluster.display import describe_plan, print_ram, print_stage
 from strata.cluster.expert_settings import settle_profile
@@ -60,7 +61,9 @@ class Forecast:
         print_ram(console, body["ram"])
 
 
-def make_forecast(checkpoint: Checkpoint, block: Checkpoint | None, config: Config) -> Forecast:
+def make_forecast(
+    checkpoint: Checkpoint, block: Checkpoint | None, tower: VisionCheckpoint | None, config: Config
+) -> Forecast:
     settings, ram, known_changes = config.settings, host_memory(), len(config.changes)
     cards = [] if set(settings.devices) == {"cpu"} else listed_cards()
     names = _device_names(settings, len(cards))[: checkpoint.spec.layers]
@@ -80,7 +83,9 @@ def make_forecast(checkpoint: Checkpoint, block: Checkpoint | None, config: Conf
         assumed.append(f"equally fast cards, and a CUDA context of {CONTEXT_MIB} MiB a stage")
     if settings.mtp == "auto":
         assumed.append("no MTP block, though the model's repository may have one")
-    plan = settle_threads(make_plan(checkpoint, block, config, guessed, ram), cores)
+    if settings.vision != "off" and not tower:
+        assumed.append("no vision tower, though the model's repository may have one")
+    plan = settle_threads(make_plan(checkpoint, block, config, guessed, ram, tower), cores)
     return Forecast(settle_profile(plan, checkpoint), list(dict.fromkeys(assumed)), known_changes)
 
 

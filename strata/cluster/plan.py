@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+
+from msgspec import structs
 
 from stages.errors import DeviceError
 from stages.messages import Capacity
 from stages.probe import Memory
 from stages.weights.checkpoint import Checkpoint
+from stages.weights.vision import VisionCheckpoint
 from strata.cluster import sizing
 from strata.cluster import split as splits
 from strata.cluster.caches import Cache
@@ -20,6 +23,7 @@ from strata.cluster.fitter import (
     Sizes,
     StageBytes,
     budgets_of,
+    format_bytes,
     policy_of,
 )
 from strata.cluster.ram import GIVEN_PARKED_SHARE, RamBytes, parkable, plan_ram, within_limit
@@ -43,6 +47,7 @@ class Plan:
     devices: Sequence[Device]
     ram: Memory
     ram_bytes: RamBytes
+    vision: VisionCheckpoint | None = None  # that is to be loaded
 
 
 def make_plan(
@@ -51,8 +56,9 @@ def make_plan(
     config: Config,
     devices: Sequence[Device],
     ram: Memory,
+    tower: VisionCheckpoint | None = None,
 ) -> Plan:
-    """`config` has been through `for_model` and `find_mtp`, and its devices are settled."""
+    """`config` has its devices, and has been through `for_model`, `find_mtp` and `find_vision`."""
     spec, asked = checkpoint.spec, config.settings
     ram = within_limit(ram, asked.ram_limit_mib)
     devices = [
@@ -65,9 +71,12 @@ def make_plan(
 
     def new_fitter(config: Config, may_cache: bool) -> Fitter:
         drafter = block if config.settings.mtp else None
-        return Fitter(checkpoint, drafter, config.settings, budgets, may_cache=may_cache)
+        settings, vision = config.settings, tower.spec if tower else None
+        return Fitter(checkpoint, drafter, settings, budgets, may_cache=may_cache, vision=vision)
 
     wanted = sizing.wanted_sizes(asked, new_fitter(config, False), spec.context, ram)
+    if tower:
+        config = _place_tower(config, new_fitter, wanted, ram)
     is_lean = _needs_cache(config, new_fitter, wanted)
     if is_lean:
         wanted = sizing.lean_sizes(asked, wanted)
@@ -94,7 +103,38 @@ def make_plan(
         devices=devices,
         ram=ram,
         ram_bytes=ram_bytes,
+        vision=None if config.settings.vision == "off" else tower,
     )
+
+
+def _place_tower(
+    config: Config, new_fitter: Callable[[Config, bool], Fitter], wanted: Sizes, ram: Memory
+) -> Config:
+    """The tower gives way to the model, and as `auto` also to experts and a useful context."""
+    asked, least, reason = config.settings.vision, sizing.least_sizes(wanted), None
+
+    def fitter_with(place: str) -> Fitter:
+        trial = replace(config, settings=structs.replace(config.settings, vision=place))
+        return new_fitter(trial, _needs_cache(trial, new_fitter, wanted))
+
+    if asked != "cpu" and config.settings.devices[0] != "cpu":
+        fitter = fitter_with("gpu")
+        useful = sizing.useful_sizes(wanted, sizing.given_sizes(config.settings, wanted))
+        if not fitter.fits(sizes := useful if asked == "auto" else least):
+            reason = f"too large for the GPU ({fitter.shortfall(sizes)})"
+        elif asked == "auto" and fitter.caches(useful)[0]:
+            reason = "the first stage's VRAM goes to its expert cache"
+        else:
+            return config.settle("vision", "gpu")
+    fitter = fitter_with("cpu")
+    if fitter.vision_ram_bytes > ram.free_bytes:
+        needed, free = format_bytes(fitter.vision_ram_bytes), format_bytes(ram.free_bytes)
+        lack = f"it needs {needed}, and RAM has {free}"
+    elif not fitter.fits(least) and fitter_with("off").fits(least):
+        lack = fitter.shortfall(least)
+    else:
+        return config.settle("vision", "cpu", reason)
+    return config.drop("vision", "off", f"too large for the memory ({lack}), so images are refused")
 
 
 def _needs_cache(

@@ -1,4 +1,4 @@
-"""Who gets the RAM: CPU stages, then experts, then n-gram rows, then parked prompt state."""
+"""Who gets the RAM: CPU stages and a vision tower, then experts, then n-gram rows, then parked prompt state."""
 
 from __future__ import annotations
 
@@ -34,6 +34,7 @@ class RamBytes(NamedTuple):
     ngram_rows: int
     parked_checkpoints: int
     parked_pages: int
+    vision: int  # a tower on the CPU that serves a GPU stage
 
 
 def within_limit(ram: Memory, limit_mib: int | None) -> Memory:
@@ -52,7 +53,7 @@ def plan_ram(
     config: Config, checkpoint: Checkpoint, fitter: Fitter, sizes: Sizes, ram: Memory
 ) -> tuple[Config, Capacity, RamBytes]:
     stage_bytes, expert_bytes, headroom = fitter.ram_bytes(sizes), 0, 0
-    left_bytes = max(0, ram.free_bytes - stage_bytes)
+    left_bytes = max(0, ram.free_bytes - stage_bytes - fitter.vision_ram_bytes)
     if caches := [cache for cache in fitter.caches(sizes) if cache]:
         config, expert_bytes = _settle_home(config, caches, left_bytes)
         left_bytes -= expert_bytes
@@ -64,7 +65,8 @@ def plan_ram(
     config, capacity = _settle_prompt_cache(config, fitter, sizes, spare_bytes)
     checkpoints = fitter.parked_bytes(checkpoints=capacity.parked_checkpoints)
     pages = fitter.parked_bytes(pages=capacity.parked_pages)
-    return config, capacity, RamBytes(stage_bytes, expert_bytes, row_bytes, checkpoints, pages)
+    parts = stage_bytes, expert_bytes, row_bytes, checkpoints, pages, fitter.vision_ram_bytes
+    return config, capacity, RamBytes(*parts)
 
 
 def _headroom_bytes(caches: Sequence[Cache]) -> int:

@@ -16,7 +16,6 @@ from strata.settings.table import FLAGS
 LACKING = {
     "expert-cache-device1": "helper GPUs",
     "remote-expert-opt": "helper GPUs",
-    "vision": "image input",
 }
 
 
@@ -104,6 +103,12 @@ def drop_vram_bounds(draft: Draft) -> None:
                 draft.adjust(name, off, "without effect when no stage is on a GPU")
 
 
+def keep_vision_with_first_stage(draft: Draft) -> None:
+    """--vision gpu means the first stage's GPU, so it is cpu when that stage is on a CPU."""
+    if draft.settings.vision == "gpu" and draft.settings.devices[0] == "cpu":
+        draft.settle("vision", "cpu", "not possible when the first stage is on a CPU")
+
+
 def guard_host(draft: Draft) -> None:
     """A --host other than loopback is an error without --api-key or --allow-unauthenticated."""
     settings = draft.settings
@@ -133,6 +138,7 @@ RULES: tuple[Callable[[Draft], None], ...] = (
     fit_context,
     fit_row_cache,
     drop_vram_bounds,
+    keep_vision_with_first_stage,
     *expert_rules.RULES,
     guard_host,
 )

@@ -278,8 +278,13 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = False
 
     vision: Annotated[
-        str, Flag(Choice(AUTO, "gpu", "cpu", "off", bare=AUTO), "Where images are encoded.")
-    ] = "off"
+        str,
+        Flag(
+            Choice(AUTO, "gpu", "cpu", "off", bare=AUTO),
+            "Where images are encoded, if the model has a vision tower. "
+            "auto: on the first stage's GPU, unless that memory is better spent on the model.",
+        ),
+    ] = AUTO
 
     def __repr__(self) -> str:
         values = (f"{f.field}={f.public(getattr(self, f.field))!r}" for f in FLAGS.values())

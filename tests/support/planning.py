@@ -9,6 +9,7 @@ from strata.bench.synthetic.tensors import list_tensors
 from strata.cluster.fitter import Device
 from strata.cluster.mtp import find_mtp
 from strata.cluster.plan import make_plan
+from strata.cluster.vision import find_vision
 from strata.settings import resolve
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -26,6 +27,7 @@ def plan_for(checkpoint, flags, card_gib=80, ram_gib=128):
     words = [str(checkpoint.path), "--devices", "0", *flags.split()]
     config = resolve(words, {}).for_model(checkpoint.spec)
     config, block = find_mtp(config, checkpoint, download=False)
+    config, tower = find_vision(config, checkpoint, download=False)
     names, ram = config.settings.devices, Memory(ram_gib * GIB, ram_gib * GIB)
 
     def device(name):
@@ -35,4 +37,4 @@ def plan_for(checkpoint, flags, card_gib=80, ram_gib=128):
         memory = Memory(free_bytes, card_gib * GIB, CONTEXT_BYTES)
         return Device(name, Hardware("card", 10**12), memory)
 
-    return make_plan(checkpoint, block, config, list(map(device, names)), ram)
+    return make_plan(checkpoint, block, config, list(map(device, names)), ram, tower)

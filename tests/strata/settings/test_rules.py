@@ -85,8 +85,7 @@ def test_a_setting_collects_its_reasons():
 
 @pytest.mark.parametrize("name", LACKING)
 def test_a_lacking_feature_is_never_on(name):
-    value = {"vision": "auto"}.get(name, "2")
-    config = config_of(f"--{name}" if FLAGS[name].kind.bare is True else f"--{name} {value}")
+    config = config_of(f"--{name}" if FLAGS[name].kind.bare is True else f"--{name} 2")
     assert config.effective[name] == FLAGS[name].default
     assert f"this version lacks {LACKING[name]}" in lines(config)[-1]
 
