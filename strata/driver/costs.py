@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 # All as shares of a window's time.
-_NOISE, _SPEED_DRIFT, _PART_DRIFT = 0.08, 0.02, 0.003
+_NOISE, _SPEED_DRIFT, _PART_DRIFT = 0.12, 0.02, 0.015
 _SURPRISE = 1.5
+_FALSE_START = 1 / 8  # no change of shape makes a window this much faster than expected
 _SETTLING_WINDOWS = 8
 
 _DEPTH_TOKENS = 16_384
@@ -32,9 +33,10 @@ class Fit:
         self.weights = list(prior)
         self.shares = [1 / stages] * stages  # of the time, for each stage
         self.samples = self._shared = 0
-        self._covariance = np.diag(np.square(doubt))
-        self._part_drift = np.diag(np.square(doubt)) * (_PART_DRIFT / max(doubt)) ** 2
-        self._suspects: set[Hashable] = set()
+        self._prior, self._doubt = prior, np.diag(np.square(doubt))
+        self._covariance = self._doubt.copy()
+        self._part_drift = self._doubt * (_PART_DRIFT / max(doubt)) ** 2
+        self._suspects: dict[Hashable, float] = {}  # by shape: how many times too slow it was
 
     def seconds(self, features: Sequence[float]) -> float:
         total: float = sum(map(mul, self.weights, features))
@@ -44,16 +46,15 @@ class Fit:
         """Return whether the time was believed."""
         ratio = seconds / self.seconds(features)
         if ratio > _SURPRISE and self.samples and shape not in self._suspects:
-            self._suspects.add(shape)
+            self._suspects[shape] = ratio
             return False
-        self._suspects.discard(shape)
-        # The first windows set the scale, and the very first may well have been a slow one.
-        if not self.samples or (ratio < 1 / _SURPRISE**2 and self.samples < _SETTLING_WINDOWS // 2):
-            self.weights = [weight * ratio for weight in self.weights]
-            self._covariance *= ratio**2
-            self._part_drift *= ratio**2
-            ratio = 1.0
-        self._update(np.array(features), min(ratio, _SURPRISE**3))
+        ratio = min(ratio, self._suspects.pop(shape, ratio))
+        # The first window sets the scale. If it was a slow one, learning starts again.
+        if not self.samples or (ratio < _FALSE_START and self.samples < _SETTLING_WINDOWS):
+            scale = seconds / sum(map(mul, self._prior, features))
+            self.weights = [weight * scale for weight in self._prior]
+            self._covariance, ratio = self._doubt * scale**2, 1.0
+        self._update(features, min(ratio, _SURPRISE**3))
         self.samples += 1
         return True
 
@@ -63,11 +64,13 @@ class Fit:
         pairs = zip(self.shares, stage_seconds, strict=True)
         self.shares = [share + weight * (seconds / total - share) for share, seconds in pairs]
 
-    def _update(self, features: np.ndarray, ratio: float) -> None:
+    def _update(self, features: Sequence[float], ratio: float) -> None:
         weights, covariance = np.array(self.weights), self._covariance
-        covariance += weights[:, None] * (weights * _SPEED_DRIFT**2) + self._part_drift
-        expected, spread = weights.dot(features), covariance.dot(features)
-        gain = spread / (spread.dot(features) + (_NOISE * expected) ** 2)
+        expected = self.seconds(features)
+        covariance += weights[:, None] * (weights * _SPEED_DRIFT**2)
+        covariance += self._part_drift * (expected / sum(map(mul, self._prior, features))) ** 2
+        spread = covariance.dot(column := np.array(features))
+        gain = spread / (spread.dot(column) + (_NOISE * expected) ** 2)
         covariance -= gain[:, None] * spread
         fixed, *others = (weights + gain * (expected * (ratio - 1))).tolist()
         self.weights = [max(fixed, self.weights[0] / 4), *[max(each, 0.0) for each in others]]
@@ -123,7 +126,7 @@ class StepCosts:
                 self._crowded.append(sum(layers[1:]) / first)
             if len(self._crowded) > 1:
                 ratio = median_low(self._crowded) / (1 / fit.shares[0] - 1)
-                self.slowdown = ratio - 1 if ratio > 1 + 2 * _NOISE else 0.0
+                self.slowdown = ratio - 1 if ratio > 1 + _NOISE else 0.0
         self._repeats = self._repeats + 1 if step == self._last_step else 0
         self._last_step = step
         if self._repeats > 2 and self._repeats % 8:

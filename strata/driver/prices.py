@@ -15,8 +15,8 @@ from strata.driver.policy import Policy
 _MEMORY_WINDOWS = 32
 _REFRESH_WINDOWS = 8
 _PROBE_SHARE = 0.004  # of the time, spent on drafting more than pays, and again on less
-_REFUSALS = 64
-_NO_ROWS = -1 << 10
+_REFUSALS = 64  # one in so many guesses is made although stages seem to slow each other
+_NO_ROWS = -1 << 10  # a change in rows that leaves no draft
 _GUESS_OVERHEAD = 0.02  # of a window: the messages, and a margin for what is not modelled
 
 
@@ -46,8 +46,8 @@ class Prices:
     def probe_is_due(self) -> bool:
         return self._windows >= self._less_at or self._windows >= self._more_at
 
-    def refresh(self, segments: int) -> None:
-        """Bring the prices up to date, if they are due."""
+    def refresh(self, segments: int, streams: int) -> None:
+        """Bring the prices up to date, if they are due. `streams` decode, in all groups."""
         windows = self._windows
         if self._policy.always or (
             windows > _MEMORY_WINDOWS and windows < self._refreshed_at + _REFRESH_WINDOWS
@@ -67,7 +67,8 @@ class Prices:
             bare = step_of(1, 1, self.draft_steps)
             self._bare_guess = self._guess_prices(bare, bare)
         # Groups keep every stage busy, and the others then wait for the last one.
-        step_price = cost.draft_steps * rate * min(self._policy.groups, self._policy.stages)
+        side_by_side = min(self._policy.groups, self._policy.stages, streams)
+        step_price = cost.draft_steps * rate * side_by_side
         net = [0.0, *accumulate(gain * segments - step_price for gain in self._step_gains)]
         self.draft_steps = net.index(max(net))
 

@@ -34,6 +34,11 @@ class Roster:
         self.ready: dict[Sequence, None] = {}  # for a step; the longest wait first
         self._may_admit = False
 
+    @property
+    def streams(self) -> int:
+        """How many sequences decode, or will once the windows in flight return."""
+        return len(self.running) - len(self.reading)
+
     def add(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_ARRIVAL)
         self._may_admit = True

@@ -136,7 +136,7 @@ class Scheduler:
             roster.ready and next(iter(roster.ready)).serial <= self._chunk_serial
         ):
             return None
-        others_decode = len(roster.running) > len(roster.reading)
+        others_decode = roster.streams > 0
         # Alone, one more chunk than stages hides the links.
         most = policy.stages + (not others_decode) if policy.pipeline_windows else 1
         if self._chunks_in_flight >= most:

@@ -52,12 +52,12 @@ class Composer:
         No stream belongs to a group, so the groups stay even as requests come and go.
         """
         roster, free = self._roster, self._capacity.step_rows
-        share = -(-(len(roster.running) - len(roster.reading)) // self._policy.groups)
+        share = -(-roster.streams // self._policy.groups)
         members = list(islice(roster.ready, min(share, free)))
         prices, drafting = self.prices(len(members)), self._drafts_allowed()
         draft_steps = probe_rows = 0
         if drafting:
-            prices.refresh(len(members))
+            prices.refresh(len(members), roster.streams)
             draft_steps, probe_rows = prices.probe(len(members)) or (prices.draft_steps, 0)
             if members[0].probe_rows < 0:
                 draft_steps = 0  # this is the bare window that a probe asked for
@@ -84,7 +84,7 @@ class Composer:
         # A probe needs a step, and one for the bare cost of a window needs it to run alone.
         if prices.probe_is_due or firsts[0].sequence.probe_rows < 0:
             return []
-        prices.refresh(len(firsts))
+        prices.refresh(len(firsts), self._roster.streams)
         choices = {}
         for check in firsts:
             sequence, segment = check.sequence, check.segment
@@ -118,9 +118,8 @@ class Composer:
         return True
 
     def _drafts_allowed(self) -> bool:
-        policy, roster = self._policy, self._roster
-        alone = len(roster.running) - len(roster.reading) <= 1
-        return policy.spec_rows > 0 and (policy.batch_drafts or alone)
+        policy = self._policy
+        return policy.spec_rows > 0 and (policy.batch_drafts or self._roster.streams <= 1)
 
     def _next_rows(self, sequence: Sequence) -> int:
         """Return how many prompt rows may go in one segment."""
@@ -138,7 +137,7 @@ class Composer:
         end = sequence.computed = start + rows
         last, drafts = end == len(sequence.tokens), 0
         if last and self._drafts_allowed():
-            streams = len(self._roster.running) - len(self._roster.reading) + 1
+            streams = self._roster.streams + 1
             wanted = self.prices(-(-streams // self._policy.groups)).draft_steps
             drafts = self._draft_steps(sequence, end, end, wanted)
         segment = Segment(

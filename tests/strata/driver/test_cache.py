@@ -1,4 +1,4 @@
-"""What the prompt cache saves. The fake stages check every byte of state that it hands out."""
+"""What the prompt cache saves. The fake stages check all the state that it hands out."""
 
 from random import Random
 

@@ -1,11 +1,13 @@
 """What drafts, guesses and groups gain on a simulated clock, and that they never lose."""
 
+import re
 from operator import mul
 from random import Random
 
 import pytest
 from msgspec.structs import replace
 
+from benchmarks import simulate_two_gpus
 from strata.driver.costs import StepCosts, Timing, step_of
 from strata.driver.policy import Policy
 from tests.support.fake_stages import CPU, GPU, job, simulate
@@ -112,3 +114,14 @@ def test_costs_are_learned_through_noise_drift_and_slow_windows():
     assert cost.window == pytest.approx(2, rel=0.1)
     assert cost.drafts / cost.window == pytest.approx(0.6, abs=0.06)
     assert cost.draft_steps / cost.window == pytest.approx(0.1, abs=0.03)
+
+
+def test_the_prediction_for_two_gpus_follows_from_its_times(monkeypatch, capsys):
+    times = "--window-ms 2 --row-ms 0 --draft-step-ms 0 --prompt-row-us 50 --link-ms 0"
+    monkeypatch.setattr("sys.argv", f"simulate {times} --acceptance 1 --streams 2".split())
+    monkeypatch.setattr(simulate_two_gpus, "REPLY_TOKENS", 1000)
+    simulate_two_gpus.main()
+    title, _, *rows = capsys.readouterr().out.splitlines()
+    speeds = [int(re.search(r"--\S+ \d +([\d,]+)", row)[1].replace(",", "")) for row in rows]
+    assert "SIMULATION" in title
+    assert speeds == pytest.approx([250, 1000, 2000, 2000, 2000, 10_000, 17_730], rel=0.05)

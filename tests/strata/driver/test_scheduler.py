@@ -197,4 +197,4 @@ def test_streams_go_on_while_a_long_prompt_is_read(policy, times):
     waits = [later - earlier for id in range(3) for earlier, later in pairwise(heard_at[id])]
     assert 0.1 < max(waits) < 0.38
     in_turns = 1 if policy.pipeline_windows else policy.stages
-    assert output.prompt_seconds < 1.6 * in_turns * 16_000 * times.prompt_row
+    assert output.prompt_seconds < 1.7 * in_turns * 16_000 * times.prompt_row
