@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 
 from stages.errors import ModelError
 from stages.weights.checkpoint import Checkpoint
-from stages.weights.description import Index, Positive, Size, Small
+from stages.weights.description import Positive, Size, Small
 from stages.weights.files import reading
 from stages.weights.formats import Packed
 from stages.weights.gguf_file import read_gguf
@@ -109,12 +109,11 @@ class VisionCheckpoint:
         return sum(part.data.nbytes for parts in self.tensors.values() for part in parts)
 
 
-def _checked(path: Path, what: str, values: object, kind: type[T] | Any) -> T:
+def _checked(path: Path, what: str, values: object, kind: type[T]) -> T:
     try:
-        checked: T = msgspec.convert(values, kind)
+        return msgspec.convert(values, kind)
     except msgspec.ValidationError as error:
         raise ModelError(f"{path}: Strata cannot use its {what}: {error!s:.200}") from None
-    return checked
 
 
 def _placeholder(checkpoint: Checkpoint) -> int:
@@ -129,8 +128,8 @@ def _placeholder(checkpoint: Checkpoint) -> int:
             token = tokens.index(_PLACEHOLDER)
     else:
         token = read_config(path).get("image_token_id")
-    index: int = _checked(path, "image_token_id", token, Index)
-    if index >= checkpoint.spec.vocab:
+    index = _checked(path, "image_token_id", token, int)
+    if not 0 <= index < checkpoint.spec.vocab:
         raise ModelError(f"{path}: image_token_id = {index} is not in its vocabulary")
     return index
 

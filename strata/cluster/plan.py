@@ -75,7 +75,7 @@ def make_plan(
         return Fitter(checkpoint, drafter, settings, budgets, may_cache=may_cache, vision=vision)
 
     wanted = sizing.wanted_sizes(asked, new_fitter(config, False), spec.context, ram)
-    if tower:
+    if tower and asked.vision != "off":
         config = _place_tower(config, new_fitter, wanted, ram)
     is_lean = _needs_cache(config, new_fitter, wanted)
     if is_lean:
@@ -114,7 +114,9 @@ def _place_tower(
     asked, least, reason = config.settings.vision, sizing.least_sizes(wanted), None
 
     def fitter_with(place: str) -> Fitter:
-        trial = replace(config, settings=structs.replace(config.settings, vision=place))
+        # Only a GPU that was left to our choice goes to the MTP block before the tower.
+        mtp = config.settings.mtp if (asked, place) == ("auto", "gpu") else None
+        trial = replace(config, settings=structs.replace(config.settings, vision=place, mtp=mtp))
         return new_fitter(trial, _needs_cache(trial, new_fitter, wanted))
 
     if asked != "cpu" and config.settings.devices[0] != "cpu":

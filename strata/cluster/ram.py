@@ -1,4 +1,4 @@
-"""Who gets the RAM: CPU stages and a vision tower, then experts, then n-gram rows, then parked prompt state."""
+"""Who gets the RAM: CPU stages and vision, then experts, n-gram rows, and parked prompt state."""
 
 from __future__ import annotations
 

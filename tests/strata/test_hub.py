@@ -18,7 +18,8 @@ from stages.errors import ModelError
 from stages.weights.checkpoint import open_checkpoint
 from stages.weights.gguf_file import read_gguf
 from strata.bench.synthetic import PRESETS, write_gguf
-from strata.hub import find_local_model, locate_model, locate_mtp
+from strata.hub import find_local_model, locate_model, locate_mtp, locate_vision
+from tests.support.vision import gguf_with_image_token, random_tower, write_mmproj
 from tests.support.weights import write_tensors
 
 COMMIT = "c0ffee" * 6 + "0000"
@@ -41,6 +42,14 @@ for name in sys.argv[1:]:
     except ModelError as error:
         print(json.dumps(str(error)))
 """
+VISION_CLIENT = """
+import json, sys
+from stages.weights.checkpoint import open_checkpoint
+from strata.hub import locate_model, locate_vision
+for name in sys.argv[1:]:
+    tower = locate_vision(name, open_checkpoint(locate_model(name)), download=True)
+    print(json.dumps(tower and tower.path.name))
+"""
 SPLIT = [f"UD-Q4_K_XL/M-UD-Q4_K_XL-0000{number}-of-00002.gguf" for number in (1, 2)]
 QUANTS = [
     *SPLIT,
@@ -52,6 +61,7 @@ CHECKPOINT = {
     "config.json": '{"model_type": "llama"}',
     "tokenizer.json": "{}",
     "chat_template.jinja": "template",
+    "preprocessor_config.json": "{}",
     "model.safetensors.index.json": '{"weight_map": {"a": "model.safetensors-1-of-1.safetensors"}}',
     "model.safetensors-1-of-1.safetensors": "weights",
 }
@@ -251,3 +261,17 @@ def test_an_mtp_file_from_the_models_repository(parts, hub, monkeypatch):
 
     hub.down = True
     assert hub.locate("o/drafts:Q4_K_M", "o/bare:Q4_K_M", client=MTP_CLIENT) == [found, "None"]
+
+
+def test_an_mmproj_from_the_models_repository(hub, monkeypatch, tmp_path):
+    model = {
+        "a/M-Q4_K_M.gguf": gguf_with_image_token(tmp_path / "m").read_bytes().decode("latin-1")
+    }
+    tower = write_mmproj(tmp_path / "tower", random_tower(out_hidden_size=512)).read_bytes()
+    towers = dict.fromkeys(("mmproj-F32.gguf", "mmproj-BF16.gguf"), tower.decode("latin-1"))
+    monkeypatch.setitem(REPOS, "o/sees", model | towers)
+    monkeypatch.setitem(REPOS, "o/blind", model)
+    assert hub.locate("o/sees", "o/blind", client=VISION_CLIENT) == ["mmproj-BF16.gguf", None]
+    assert hub.cached("sees") == {"mmproj-BF16.gguf", *model}
+    checkpoint = open_checkpoint(find_local_model("o/sees"))
+    assert locate_vision("o/sees", checkpoint, download=False).path.name == "mmproj-BF16.gguf"

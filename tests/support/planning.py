@@ -23,11 +23,12 @@ def hollow_flash_next(folder):
     return open_checkpoint(path)
 
 
-def plan_for(checkpoint, flags, card_gib=80, ram_gib=128):
+def plan_for(checkpoint, flags, card_gib=80, ram_gib=128, tower=None):
     words = [str(checkpoint.path), "--devices", "0", *flags.split()]
     config = resolve(words, {}).for_model(checkpoint.spec)
     config, block = find_mtp(config, checkpoint, download=False)
-    config, tower = find_vision(config, checkpoint, download=False)
+    if tower is None:
+        config, tower = find_vision(config, checkpoint, download=False)
     names, ram = config.settings.devices, Memory(ram_gib * GIB, ram_gib * GIB)
 
     def device(name):

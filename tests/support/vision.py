@@ -4,6 +4,8 @@ import base64
 import io
 import json
 import shutil
+from dataclasses import replace
+from unittest.mock import patch
 
 import gguf
 import numpy as np
@@ -13,6 +15,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from stages.messages import Image
+from strata.bench.synthetic import PRESETS, write_gguf
 from tests.support.models import _randomize
 
 IMAGE_TOKEN = 280
@@ -84,6 +87,21 @@ def write_mmproj(path, tower, kind="F32", name="model", projector="qwen3vl_merge
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+    return path
+
+
+def gguf_with_image_token(path, placeholder="<|image_pad|>"):
+    """Write a synthetic Qwen model, 512 wide, with a list of tokens."""
+    preset = replace(PRESETS["qwen3.6-small"].tiny(), layers=1, experts=4, mtp=False)
+    tokens = [placeholder if index == IMAGE_TOKEN else str(index) for index in range(preset.vocab)]
+
+    def begin(writer):
+        writer.add_string("general.architecture", writer.arch)
+        writer.add_token_list(tokens)
+
+    path.parent.mkdir(exist_ok=True)
+    with patch.object(gguf.GGUFWriter, "add_architecture", begin):
+        write_gguf(path, preset, threads=1)
     return path
 
 
