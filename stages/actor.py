@@ -123,6 +123,10 @@ class StageActor:
         """Return how much is done and the total, for each phase of loading that has begun."""
         return dict(self._progress)
 
+    def pulse(self) -> int:
+        """Return the windows finished. Unlike `describe`, this never waits for the device."""
+        return self._counters.windows
+
     def describe(self) -> dict[str, Any]:
         return {
             **(self._runner.describe() if self._runner else {}),

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 from concurrent import futures
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from stages.errors import StrataError
 from strata.cluster.errors import EngineError
@@ -23,12 +27,34 @@ class Actor:
     ) -> None:
         import ray
 
-        self._title, self._folder = title, folder
+        self.title, self._folder = title, folder
         remote: Any = ray.remote(shell)
         # One call runs for good, and the others must get past it.
         placed = remote.options(num_cpus=1, num_gpus=gpu_share, max_concurrency=2)
         self._handle = placed.remote(*arguments)
         self.pid: int | None = None
+        self._process: psutil.Process | None = None
+
+    def identify(self, pid: int) -> None:
+        self.pid = pid
+        with suppress(psutil.NoSuchProcess):  # the next call will say so
+            self._process = psutil.Process(pid)
+
+    def kill(self) -> None:
+        import ray
+
+        if self._process:  # Ray would only ask it to leave, which a suspended process cannot
+            with suppress(psutil.NoSuchProcess):
+                self._process.kill()
+        else:
+            ray.kill(self._handle)
+
+    def holds_memory(self) -> bool:
+        """A killed process counts as a zombie while its other threads still free its devices."""
+        with suppress(psutil.NoSuchProcess):
+            if (process := self._process) and process.is_running():
+                return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+        return False
 
     def call(self, method: str, *arguments: Any) -> futures.Future[Any]:
         result: futures.Future[Any] = futures.Future()
@@ -49,7 +75,7 @@ class Actor:
             async with asyncio.timeout(timeout_seconds):
                 return await asyncio.wrap_future(self.call("describe"))
         except TimeoutError:
-            return {"pid": self.pid, "error": f"{self._title} does not answer"}
+            return {"pid": self.pid, "error": f"{self.title} does not answer"}
         except StrataError as error:
             return {"pid": self.pid, "error": str(error)}
 
@@ -58,11 +84,11 @@ class Actor:
 
         if isinstance(error, RayTaskError):
             if isinstance(error.cause, StrataError):
-                return type(error.cause)(f"{self._title}: {error.cause}")
-            return EngineError(f"{self._title}: internal error\n{error}")
+                return type(error.cause)(f"{self.title}: {error.cause}")
+            return EngineError(f"{self.title}: internal error\n{error}")
         if self.pid is None:
-            return EngineError(f"{self._title} could not start: {error}")
-        lost = f"{self._title} was lost: process {self.pid} crashed or was killed"
+            return EngineError(f"{self.title} could not start: {error}")
+        lost = f"{self.title} was lost: process {self.pid} crashed or was killed"
         if words := actor_last_words(self._folder, self.pid):
             return EngineError(f"{lost}. It last wrote:\n{words}")
         return EngineError(f"{lost}, perhaps for lack of RAM")
@@ -78,3 +104,11 @@ def gather(
         on_wait()
         if not pending:
             return results
+
+
+def kill(actors: Sequence[Actor], on_wait: Callable[[], None]) -> None:
+    for actor in actors:
+        actor.kill()
+    while any(actor.holds_memory() for actor in actors):
+        time.sleep(_POLL_SECONDS)
+        on_wait()

@@ -13,15 +13,17 @@ from strata.driver.protocol import Cancel, Job, Output
 
 
 class DriverClient:
-    """Serves one event loop at a time. Only `fail` may be called from another thread."""
+    """Serves one event loop at a time. Other threads may call `fail` and `close`."""
 
     def __init__(self, driver_address: str, outputs_address: str) -> None:
         self.failure: str | None = None
+        self.deliveries = 0  # messages from the driver
         self._commands = Sender(driver_address)
         self._outputs: Receiver[list[Output]] = Receiver(outputs_address, list[Output])
         self._descriptor = self._outputs.fileno()
         self._queues: dict[int, asyncio.Queue[Output | None]] = {}  # None: the engine has failed
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._reading = False
         self._failing = threading.Lock()
 
     async def generate(self, job: Job) -> AsyncGenerator[Output, None]:
@@ -32,6 +34,7 @@ class DriverClient:
         queue = self._queues[job.id] = asyncio.Queue()
         if len(self._queues) == 1:
             loop.add_reader(self._descriptor, self._deliver)
+            self._reading = True
         finished = False
         try:
             self._commands.send(job)
@@ -45,7 +48,7 @@ class DriverClient:
         finally:
             del self._queues[job.id]
             if not self._queues:
-                loop.remove_reader(self._descriptor)
+                self._stop_reading()
             if not finished and not self.failure:
                 self._commands.send(Cancel(job.id))
 
@@ -59,13 +62,26 @@ class DriverClient:
 
     def close(self) -> None:
         self.fail("the engine has stopped")
-        if self._loop:
+        if self._loop and self._loop.is_running():  # its thread may be using the sockets
+            with suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(self._close_links)
+                return
+        self._close_links()
+
+    def _stop_reading(self) -> None:
+        # Once the link has closed, its descriptor's number may be another's.
+        if self._loop and self._reading:
+            self._reading = False
             self._loop.remove_reader(self._descriptor)
+
+    def _close_links(self) -> None:
+        self._stop_reading()
         self._commands.close()
         self._outputs.close()
 
     def _deliver(self) -> None:
         while self._outputs.ready():
+            self.deliveries += 1
             for output in self._outputs.receive():
                 if queue := self._queues.get(output.id):
                     queue.put_nowait(output)

@@ -3,35 +3,31 @@
 from __future__ import annotations
 
 import asyncio
-import os
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import asdict
 from rich.console import Console
 
-from stages.actor import StageActor
-from stages.link import Route
-from stages.messages import Capacity, StagePlan
+from stages.messages import Capacity, StagePlan, Vocabulary
 from stages.probe import host_memory
 from stages.weights.checkpoint import Checkpoint
 from stages.weights.vision_spec import VisionSpec
 from strata.cluster import devices
 from strata.cluster.actors import Actor, gather
-from strata.cluster.client import DriverClient
+from strata.cluster.crew import Crew
 from strata.cluster.display import LoadingBars, describe_plan, print_ram, print_stage
 from strata.cluster.expert_settings import expert_plans, settle_loaded, settle_profile
 from strata.cluster.fitter import Device
 from strata.cluster.local_ray import local_ray
 from strata.cluster.mtp import find_mtp
 from strata.cluster.plan import Plan, make_plan
+from strata.cluster.supervisor import Supervisor
 from strata.cluster.threads import settle_threads, starting_threads
 from strata.cluster.vision import find_vision
-from strata.driver.actor import DriverActor
+from strata.cluster.watch import window_limit_seconds
 from strata.driver.protocol import Job, Output
 from strata.settings import Config
 from strata.settings.kinds import of_stage
@@ -45,30 +41,33 @@ class Engine:
     config: Config
     vision: VisionSpec | None  # None: images are refused
     _capacity: Capacity
-    _client: DriverClient
-    _driver: Actor
-    _stages: Sequence[Actor]
+    _supervisor: Supervisor
     _facts: Sequence[dict[str, Any]]  # what is known of each stage, even a lost one
 
     @property
     def failure(self) -> str | None:
         """Why the engine cannot answer; None while it can."""
-        return self._client.failure
+        return self._supervisor.crew.client.failure
 
     def generate(self, job: Job) -> AsyncGenerator[Output, None]:
         """Run a job. Closing the generator cancels it, and a lost actor raises `EngineError`."""
-        return self._client.generate(job)
+        return self._supervisor.crew.client.generate(job)
 
     async def stages(self) -> dict[str, Any]:
-        actors = (self._driver, *self._stages)
+        actors, restarts = self._supervisor.crew.actors, self._supervisor.restarts
         driver, *stages = await asyncio.gather(*(a.describe(_DESCRIBE_SECONDS) for a in actors))
         merged = [facts | stage for facts, stage in zip(self._facts, stages, strict=True)]
-        return {"stages": merged, "driver": driver, "capacity": asdict(self._capacity)}
+        capacity = asdict(self._capacity)
+        return {"stages": merged, "driver": driver, "capacity": capacity, "restarts": restarts}
 
 
 @contextmanager
 def start_engine(
-    checkpoint: Checkpoint, config: Config, console: Console, on_settled: Callable[[Config], None]
+    checkpoint: Checkpoint,
+    config: Config,
+    console: Console,
+    on_settled: Callable[[Config], None],
+    vocabulary: Vocabulary | None = None,
 ) -> Iterator[Engine]:
     """Give an engine that is ready to answer.
 
@@ -84,43 +83,27 @@ def start_engine(
     config, block = find_mtp(config, checkpoint, download=True)
     config, tower = find_vision(config, checkpoint, download=True)
     cards = {placement.card for placement in placements} - {None}
-    with local_ray(actors=len(placements) + 1, gpus=len(cards)) as folder:
-        driver, stages = _start_actors(folder, placements, threads)
+    with (
+        local_ray(actors=len(placements) + 1, gpus=len(cards)) as ray,
+        closing((crew := Crew(ray, placements, threads)).client),
+    ):
+        crew.greet()
+        stages = crew.stages
         measured = _measure(stages, placements)
         plan = make_plan(checkpoint, block, config, measured, host_memory(), tower)
         plan = settle_profile(settle_threads(plan, core_count), checkpoint)
         on_settled(plan.config)
         print_ram(console, describe_plan(plan)["ram"])
-        _load(stages, stage_plans(checkpoint, plan, placements), plan, console)
+        plans = stage_plans(checkpoint, plan, placements, vocabulary)
+        _load(stages, plans, plan, console)
         accounts = gather([stage.call("describe") for stage in stages])
         facts = _introduce(accounts, placements, plan, console)
         config = settle_loaded(plan.config, accounts)
         on_settled(config)
         spin = devices.may_spin(names, core_count)
-        with closing(_run(driver, stages, plan, folder, spin)) as client:
+        with _supervise(crew, plans, plan, accounts, spin, console) as supervisor:
             vision = plan.vision.spec if plan.vision else None
-            yield Engine(config, vision, plan.capacity, client, driver, stages, facts)
-
-
-def _start_actors(
-    folder: Path, placements: Sequence[devices.Placement], threads: int
-) -> tuple[Actor, list[Actor]]:
-    stages = [
-        Actor(
-            f"stage {index} ({placement.name})",
-            folder,
-            StageActor,
-            devices.stage_environment(placement, threads, os.environ),
-            placement.cpus,
-            gpu_share=placement.gpu_share,
-        )
-        for index, placement in enumerate(placements)
-    ]
-    driver = Actor("the driver", folder, DriverActor)
-    actors = [driver, *stages]
-    for actor, account in zip(actors, gather([a.call("describe") for a in actors]), strict=True):
-        actor.pid = account["pid"]
-    return driver, stages
+            yield Engine(config, vision, plan.capacity, supervisor, facts)
 
 
 def _measure(stages: Sequence[Actor], placements: Sequence[devices.Placement]) -> list[Device]:
@@ -133,7 +116,10 @@ def _measure(stages: Sequence[Actor], placements: Sequence[devices.Placement]) -
 
 
 def stage_plans(
-    checkpoint: Checkpoint, plan: Plan, placements: Sequence[devices.Placement]
+    checkpoint: Checkpoint,
+    plan: Plan,
+    placements: Sequence[devices.Placement],
+    vocabulary: Vocabulary | None = None,
 ) -> list[StagePlan]:
     settings = plan.config.settings
     parts = zip(placements, plan.layers, expert_plans(plan), strict=True)
@@ -151,6 +137,7 @@ def stage_plans(
             experts=experts,
             vision_path=str(plan.vision.path) if plan.vision else None,
             vision_on_cpu=settings.vision == "cpu",
+            vocabulary=vocabulary if index == len(placements) - 1 else None,
         )
         for index, (placement, layers, experts) in enumerate(parts)
     ]
@@ -185,7 +172,6 @@ def _introduce(
         facts.append(
             {name: planned[name] for name in ("index", "device", "device_model", "layers")}
             | {
-                "pid": account["pid"],
                 "node": account["node"],
                 "cpus": list(placement.cpus),
                 "read_bytes_per_second": device.hardware.read_bytes_per_second,
@@ -194,14 +180,19 @@ def _introduce(
     return facts
 
 
-def _run(
-    driver: Actor, stages: Sequence[Actor], plan: Plan, folder: Path, spin: bool
-) -> DriverClient:
-    """Join the actors in a ring and start their loops, which end only if something fails."""
-    outputs, *inbound = (f"ipc://{folder}/link{index}" for index in range(len(stages) + 2))
-    ring, *routes = (Route(own, onward, spin) for own, onward in pairwise([*inbound, inbound[0]]))
-    client = DriverClient(ring.inbound, outputs)
-    loops = [stage.call("run", route) for stage, route in zip(stages, routes, strict=True)]
-    for loop in (*loops, driver.call("run", plan.capacity, plan.policy, ring, outputs)):
-        loop.add_done_callback(lambda ended: client.fail(str(ended.exception())))
-    return client
+def _supervise(
+    crew: Crew,
+    plans: Sequence[StagePlan],
+    plan: Plan,
+    accounts: Sequence[dict[str, Any]],
+    spin: bool,
+    console: Console,
+) -> Supervisor:
+    def prepare(successor: Crew, on_wait: Callable[[], None]) -> None:
+        successor.greet(on_wait)
+        successor.reload(plans, plan, on_wait)
+        successor.run(plan, spin)
+
+    crew.run(plan, spin)
+    portable = (account["notice"] is not None for account in accounts)
+    return Supervisor(crew, prepare, list(map(window_limit_seconds, plans, portable)), console)

@@ -19,7 +19,7 @@ from typing import Any
 import psutil
 
 from strata.cluster.errors import EngineError
-from strata.cluster.sweeper import STOP_SIGNALS, Sweeper
+from strata.cluster.sweeper import STOP_SIGNALS, Sweeper, is_running
 
 _SETTINGS = {
     # Without these two, Ray listens on every interface and reports on its use.
@@ -44,9 +44,31 @@ _OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray takes; nothing is sto
 _MAX_TEMP_ROOT_BYTES = 19
 
 
+class LocalRay:
+    """A running Ray. Only this user can enter `folder`, which goes when Ray does."""
+
+    def __init__(self, folder: Path, sweeper: Sweeper) -> None:
+        self.folder, self._sweeper = folder, sweeper
+        self._vital = {
+            name: process
+            for process in _ray_processes(folder)
+            if (name := _name(process)) in ("raylet", "gcs_server")
+        }
+
+    def failure(self) -> str | None:
+        for name, process in self._vital.items():
+            if not is_running(process):
+                return f"Ray's {name} was lost: process {process.pid} crashed or was killed"
+        return None
+
+    def sweep_at_exit(self) -> None:
+        """Have today's processes killed even if the launcher is, and they are suspended."""
+        self._sweeper.watch(_ray_pids(self.folder))
+
+
 @contextmanager
-def local_ray(actors: int, gpus: int) -> Iterator[Path]:
-    """Run Ray, and give a folder that only this user can enter and that goes when Ray does.
+def local_ray(actors: int, gpus: int) -> Iterator[LocalRay]:
+    """Run Ray for the length of the block.
 
     Nothing may import Ray before this is entered, because it reads its settings on import.
     """
@@ -68,7 +90,7 @@ def local_ray(actors: int, gpus: int) -> Iterator[Path]:
             while wait([start], 0.1).not_done:
                 sweeper.watch(_ray_pids(folder))
             start.result()
-            yield folder
+            yield LocalRay(folder, sweeper)
         finally:
             with _handling(STOP_SIGNALS, lambda *_: None):
                 thread.submit(_stop, folder, sweeper).result()
@@ -115,14 +137,24 @@ def _stop(folder: Path, sweeper: Sweeper) -> None:
         sweeper.sweep()
 
 
+def _name(process: psutil.Process) -> str | None:
+    with suppress(psutil.Error):
+        return process.name()
+    return None
+
+
 def _ray_pids(folder: Path) -> list[int]:
+    return [process.pid for process in _ray_processes(folder)]
+
+
+def _ray_processes(folder: Path) -> list[psutil.Process]:
     """Return this process's children that name Ray's folder in their command, and all theirs."""
     found = []
     for child in psutil.Process().children():
         with suppress(psutil.Error):
             if any(str(folder / "ray") in argument for argument in child.cmdline()):
                 found += [child, *child.children(recursive=True)]
-    return [process.pid for process in found]
+    return found
 
 
 @contextmanager

@@ -14,13 +14,23 @@ from strata.driver.scheduler import Scheduler
 
 
 class DriverActor:
-    """`run` takes one thread for good; `describe` is called from another."""
+    """`run` takes one thread for good; the others are called from another."""
 
     def __init__(self) -> None:
         self._scheduler: Scheduler | None = None
+        self._listening = True
 
     def describe(self) -> dict[str, Any]:
         return {"pid": os.getpid(), **(self._scheduler.describe() if self._scheduler else {})}
+
+    def pulse(self) -> tuple[int, bool]:
+        """Return the windows sent, and whether there is work that is not done."""
+        if not self._scheduler:
+            return 0, False
+        account = self._scheduler.describe()
+        has_jobs = account["waiting"] > 0 or account["free_slots"] < account["slots"]
+        in_flight = self._scheduler.windows_in_flight > 0
+        return account["windows"], has_jobs or in_flight or not self._listening
 
     def run(self, capacity: Capacity, policy: Policy, route: Route, outputs_address: str) -> None:
         """The front end and the last stage share one inbound link, so there is nothing to poll."""
@@ -30,7 +40,10 @@ class DriverActor:
         gc.freeze()
         while True:
             outputs = []
-            match inbound.receive(spin=route.spin and scheduler.windows_in_flight > 0):
+            self._listening = True
+            message = inbound.receive(spin=route.spin and scheduler.windows_in_flight > 0)
+            self._listening = False
+            match message:
                 case Verdict() as verdict:
                     outputs = scheduler.apply(verdict)
                 case Job() as job:
