@@ -11,40 +11,50 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from strata.cluster.errors import EngineError
+from strata.server.anthropic import messages
 from strata.server.body import MAX_BODY_BYTES
 from strata.server.core import Core
+from strata.server.door import Door
 from strata.server.exchange import Exchange, answer, json_response
 from strata.server.faults import Fault, describe_fault
 from strata.server.guards import check_key, check_local
 from strata.server.openai.chat import ChatExchange
 from strata.server.openai.common import error_body
 from strata.server.openai.completions import CompletionExchange
+from strata.server.openai.responses import ResponseExchange
 from strata.server.request import ServedModel
-
-MAX_OPEN_REQUESTS = 1024  # the largest batch, and three more waiting for each of its slots
 
 _Adapter = Callable[[ServedModel, bytes], Exchange]
 
 
-def make_app(core: Core, *, on_loopback: bool) -> web.Application:
+def make_app(core: Core, *, on_loopback: bool, door: Door | None = None) -> web.Application:
     settings = core.engine.config.settings
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if on_loopback:
-            check_local(request, settings.host)
-        if settings.api_key and request.path != "/health":
-            check_key(request, settings.api_key)
-        return await handler(request)
+        try:
+            if on_loopback:
+                check_local(request, settings.host)
+            if settings.api_key and request.path != "/health":
+                check_key(request, settings.api_key)
+            return await handler(request)
+        except Exception as error:
+            response = _fault_response(request, describe_fault(error, settings.api_key))
+            if isinstance(error, web.HTTPException):
+                response.headers.update({**error.headers, "Content-Type": response.content_type})
+            return response
 
-    app = web.Application(middlewares=[_report_faults, guard], client_max_size=MAX_BODY_BYTES)
-    routes = _Routes(core)
+    app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
+    routes = _Routes(core, door or Door())
     app.router.add_get("/health", routes.health)
     app.router.add_get("/v1/models", routes.models)
     app.router.add_get("/v1/config", routes.config)
     app.router.add_get("/v1/stages", routes.stages)
     app.router.add_post("/v1/chat/completions", partial(routes.generate, ChatExchange))
     app.router.add_post("/v1/completions", partial(routes.generate, CompletionExchange))
+    app.router.add_post("/v1/responses", partial(routes.generate, ResponseExchange))
+    app.router.add_post("/v1/messages", partial(routes.generate, messages.MessageExchange))
+    app.router.add_post("/v1/messages/count_tokens", routes.count_tokens)
     return app
 
 
@@ -52,7 +62,7 @@ def make_loading_app() -> web.Application:
     """Holds the port while the model loads, so that no client waits on it in silence."""
 
     async def loading(http: web.Request) -> web.Response:
-        response = _fault_response(Fault(503, "the model is loading"))
+        response = _fault_response(http, Fault(503, "the model is loading"))
         response.force_close()
         return response
 
@@ -61,26 +71,16 @@ def make_loading_app() -> web.Application:
     return app
 
 
-def _fault_response(fault: Fault) -> web.Response:
-    return json_response(error_body(fault), fault.status)
-
-
-@web.middleware
-async def _report_faults(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except Exception as error:
-        response = _fault_response(describe_fault(error))
-        if isinstance(error, web.HTTPException):
-            response.headers.update({**error.headers, "Content-Type": response.content_type})
-        return response
+def _fault_response(http: web.Request, fault: Fault) -> web.Response:
+    shape = messages.error_body if http.path.startswith("/v1/messages") else error_body
+    return json_response(shape(fault), fault.status)
 
 
 class _Routes:
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: Core, door: Door) -> None:
         self._core = core
+        self._door = door
         self._started = int(time.time())
-        self._open_requests = 0
 
     async def health(self, http: web.Request) -> web.Response:
         self._check_engine()
@@ -105,21 +105,24 @@ class _Routes:
 
     async def generate(self, adapter: _Adapter, http: web.Request) -> web.StreamResponse:
         self._check_engine()
-        if (size := http.content_length or 0) > MAX_BODY_BYTES:
-            raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, size)
-        if self._open_requests >= MAX_OPEN_REQUESTS:
-            raise web.HTTPTooManyRequests(
-                text=f"{MAX_OPEN_REQUESTS} requests are running or waiting; try again later",
-                headers={"Retry-After": "1"},
-            )
-        self._open_requests += 1
-        try:
+        with self._door.enter():
             # Templating and tokenizing a long prompt here would stall every other stream.
-            exchange = await asyncio.to_thread(adapter, self._core.model, await http.read())
-            return await answer(http, exchange, self._core.run(exchange.choices))
-        finally:
-            self._open_requests -= 1
+            exchange = await asyncio.to_thread(adapter, self._core.model, await _read_body(http))
+            api_key = self._core.engine.config.settings.api_key
+            return await answer(http, exchange, self._core.run(exchange.choices), api_key)
+
+    async def count_tokens(self, http: web.Request) -> web.Response:
+        with self._door.enter():
+            data = await _read_body(http)
+            return json_response(await asyncio.to_thread(messages.count, self._core.model, data))
 
     def _check_engine(self) -> None:
+        self._door.check_open()
         if failure := self._core.engine.failure:
             raise EngineError(failure)
+
+
+async def _read_body(http: web.Request) -> bytes:
+    if (size := http.content_length or 0) > MAX_BODY_BYTES:
+        raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, size)
+    return await http.read()

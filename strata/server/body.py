@@ -10,7 +10,7 @@ import msgspec
 
 from strata.text.errors import RequestError
 
-MAX_BODY_BYTES = 16 << 20
+MAX_BODY_BYTES = 32 << 20
 MAX_NESTING = 64
 
 _Body = TypeVar("_Body", bound=msgspec.Struct)
@@ -58,3 +58,11 @@ def read_fields(
         message = str(error).replace("`$.", f"`{at}")
         field = re.search(r"(?:`\$\.|required field `)(\w+)", str(error))
         raise RequestError(message, at + field[1] if field else None) from None
+
+
+def read_arguments(text: str) -> dict[str, Any]:
+    """An earlier call's arguments. A broken call stays in a client's history, so it must pass."""
+    try:
+        return decode_object(text.encode() or b"{}")
+    except RequestError:
+        return {"arguments": text}

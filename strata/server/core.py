@@ -8,15 +8,20 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import TYPE_CHECKING
 
-from strata.driver.protocol import Job
+from msgspec.structs import replace
+
+from strata.driver.protocol import Job, Output
 from strata.server.events import Delta, Ending
 from strata.server.request import Choice, ServedModel
+from strata.text.errors import GrammarError
+from strata.text.grammar import meets_grammar
 from strata.text.reply import ReplyDecoder
 
 if TYPE_CHECKING:
     from strata.cluster.engine import Engine
 
 Deltas = AsyncGenerator[Delta, None]
+_COUNTERS = ("drafted_tokens", "accepted_tokens", "guesses", "held_guesses")
 
 
 class Core:
@@ -31,7 +36,50 @@ class Core:
         return streams[0] if len(streams) == 1 else _interleave(streams)
 
     async def _reply(self, choice: Choice) -> Deltas:
-        job = Job(
+        """One job, and a second one for the answer if the thinking runs over its budget."""
+        decoder = ReplyDecoder(
+            self.model.text.tokenizer,
+            choice.stop_tokens,
+            choice.stop_strings,
+            choice.phase,
+            choice.toolbox,
+            choice.thinking_budget,
+        )
+        job, earlier, reply_tokens = self._first_job(choice), None, 0
+        while True:
+            used: list[int] = []
+            async with aclosing(self.engine.generate(job)) as outputs:
+                async for output in outputs:
+                    tokens = [sample.token for sample in output.samples]
+                    parts, offsets = decoder.feed(tokens, last=output.finish is not None)
+                    used += tokens[: len(offsets)]
+                    delta = Delta(
+                        choice.index, parts, output.samples[: len(offsets)], offsets, None
+                    )
+                    if decoder.stopped or decoder.over_budget or output.finish:
+                        break
+                    yield delta
+            # The job is over by now, so a slow reader of its last delta does not keep it running.
+            reply_tokens += len(used)
+            if not decoder.over_budget:
+                break
+            yield replace(delta, parts=parts + decoder.end_thinking())
+            job, earlier = self._answer_job(choice, job, used), output
+        cut_off = output.finish == "length" and not decoder.stopped
+        if job.grammar and not (cut_off or decoder.stopped):
+            await asyncio.to_thread(self._check_reply, job.grammar, used[:-1])
+        ending = Ending(
+            reason="length" if cut_off else "tool_calls" if decoder.called else "stop",
+            stop_string=decoder.stop_string,
+            prompt_tokens=len(choice.prompt),
+            reply_tokens=reply_tokens,
+            thinking_tokens=decoder.thinking_tokens,
+            last_output=_sum_outputs(earlier, output) if earlier else output,
+        )
+        yield replace(delta, ending=ending)
+
+    def _first_job(self, choice: Choice) -> Job:
+        return Job(
             id=next(self._job_ids),
             prompt=choice.prompt,
             max_tokens=choice.max_tokens,
@@ -39,28 +87,33 @@ class Core:
             stop_tokens=choice.stop_tokens,
             cache_prompt=choice.cache_prompt,
             boundaries=choice.boundaries,
+            images=choice.images,
+            grammar=choice.grammar.reply if choice.grammar else None,
         )
-        decoder = ReplyDecoder(
-            self.model.text.tokenizer, choice.stop_tokens, choice.stop_strings, choice.phase
+
+    def _answer_job(self, choice: Choice, first: Job, thinking: list[int]) -> Job:
+        added = thinking + choice.end_of_thinking
+        return replace(
+            first,
+            id=next(self._job_ids),
+            prompt=first.prompt + added,
+            max_tokens=first.max_tokens - len(added),
+            grammar=choice.grammar.answer if choice.grammar else None,
         )
-        reply_tokens = 0
-        async with aclosing(self.engine.generate(job)) as outputs:
-            async for output in outputs:
-                tokens = [sample.token for sample in output.samples]
-                reasoning, content, offsets = decoder.feed(tokens, last=output.finish is not None)
-                samples = output.samples[: len(offsets)]
-                reply_tokens += len(samples)
-                if decoder.stopped or output.finish:
-                    break
-                yield Delta(choice.index, reasoning, content, samples, offsets, None)
-        # The job is over by now, so a slow reader of the last delta does not keep it running.
-        ending = Ending(
-            reason="length" if output.finish == "length" and not decoder.stopped else "stop",
-            prompt_tokens=len(choice.prompt),
-            reply_tokens=reply_tokens,
-            last_output=output,
-        )
-        yield Delta(choice.index, reasoning, content, samples, offsets, ending)
+
+    def _check_reply(self, grammar: str, tokens: list[int]) -> None:
+        """The last stage forces a stop token when its matcher fails."""
+        if not meets_grammar(grammar, self.model.grammar_tokenizer, tokens):
+            raise GrammarError("the reply ended before it met its schema; try a simpler schema")
+
+
+def _sum_outputs(thinking: Output, answer: Output) -> Output:
+    """The two jobs' totals, as if they had been one."""
+    return replace(
+        thinking,
+        decode_seconds=thinking.decode_seconds + answer.prompt_seconds + answer.decode_seconds,
+        **{name: getattr(thinking, name) + getattr(answer, name) for name in _COUNTERS},
+    )
 
 
 async def _interleave(streams: Sequence[Deltas]) -> Deltas:

@@ -9,12 +9,15 @@ from msgspec import Struct
 
 from stages.messages import Sample
 from strata.driver.protocol import Output
+from strata.text.parts import Kind, Part, join_parts
 
 
 class Ending(Struct, frozen=True, kw_only=True):
-    reason: Literal["stop", "length"]
+    reason: Literal["stop", "length", "tool_calls"]
+    stop_string: str | None
     prompt_tokens: int
     reply_tokens: int
+    thinking_tokens: int
     last_output: Output  # it holds the job's times and totals
 
 
@@ -22,19 +25,20 @@ class Delta(Struct, frozen=True):
     """What one step adds to one reply. The text may lag behind the samples."""
 
     choice: int
-    reasoning: str
-    content: str
+    parts: list[Part]
     samples: list[Sample]
     offsets: list[int]  # for each sample, the characters generated before it
     ending: Ending | None
+
+    def text(self, kind: Kind) -> str:
+        return "".join(part.text for part in self.parts if part.kind == kind)
 
 
 def join_deltas(deltas: Sequence[Delta]) -> Delta:
     """All of one reply's deltas as one."""
     return Delta(
         deltas[0].choice,
-        "".join(delta.reasoning for delta in deltas),
-        "".join(delta.content for delta in deltas),
+        join_parts(part for delta in deltas for part in delta.parts),
         [sample for delta in deltas for sample in delta.samples],
         [offset for delta in deltas for offset in delta.offsets],
         deltas[-1].ending,

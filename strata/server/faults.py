@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from aiohttp import web
 
+from stages.errors import StrataError
 from strata.cluster.errors import EngineError
-from strata.text.errors import RequestError
+from strata.text.errors import GrammarError, RequestError
 
 _log = logging.getLogger(__name__)
 
@@ -20,11 +21,25 @@ class Fault(NamedTuple):
     code: str | None = None
 
 
-def describe_fault(error: Exception) -> Fault:
+def describe_fault(error: Exception, api_key: str | None) -> Fault:
+    """Messages quote the client and the engine, so the key is struck out of them."""
+    status, message, field, code = fault = _describe(error)
+    if not api_key:
+        return fault
+    return Fault(
+        status, message.replace(api_key, "***"), field and field.replace(api_key, "***"), code
+    )
+
+
+def _describe(error: Exception) -> Fault:
     if isinstance(error, RequestError):
         return Fault(400, str(error), error.field, error.code)
     if isinstance(error, EngineError):
         return Fault(503, str(error))
+    if isinstance(error, GrammarError):
+        return Fault(500, str(error), code="schema_not_met")
+    if isinstance(error, StrataError):
+        return Fault(400, str(error))
     if isinstance(error, web.HTTPException):
         return Fault(error.status, error.text or error.reason)
     if isinstance(error, web.RequestPayloadError):

@@ -19,6 +19,7 @@ from strata.cluster.engine import Engine, start_engine
 from strata.hub import locate_model
 from strata.server.app import make_app, make_loading_app
 from strata.server.core import Core
+from strata.server.door import DRAIN_SECONDS, Door
 from strata.server.listener import bind, listening, listening_aside
 from strata.server.request import Request, ServedModel
 from strata.server.terminal import print_reply, read_prompt
@@ -37,7 +38,9 @@ def serve(config: Config, console: Console, on_settled: OnSettled) -> None:
             config = config.settle("port", listener.getsockname()[1], None)
         with listening_aside(make_loading_app(), listener):
             checkpoint, config, model = _open_model(config, console)
-            engine = stack.enter_context(start_engine(checkpoint, config, console, on_settled))
+            engine = stack.enter_context(
+                start_engine(checkpoint, config, console, on_settled, vocabulary=model.vocabulary())
+            )
         asyncio.run(_serve_until_signal(_core(engine, model), listener, console))
 
 
@@ -96,21 +99,33 @@ def _model_name(model: str) -> str:
 
 
 def _core(engine: Engine, model: ServedModel) -> Core:
-    return Core(engine, replace(model, context_tokens=int(engine.config.settings.max_context)))
+    context_tokens = int(engine.config.settings.max_context)
+    return Core(engine, replace(model, context_tokens=context_tokens, vision=engine.vision))
 
 
 async def _serve_until_signal(core: Core, listener: socket.socket, console: Console) -> None:
-    stop = asyncio.Event()
+    door, stop = Door(), asyncio.Event()
+
+    def on_signal() -> None:
+        if stop.is_set():
+            door.evict()
+        stop.set()
+
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        asyncio.get_running_loop().add_signal_handler(number, on_signal)
     address, port = listener.getsockname()[:2]
-    app = make_app(core, on_loopback=ipaddress.ip_address(address).is_loopback)
+    app = make_app(core, on_loopback=ipaddress.ip_address(address).is_loopback, door=door)
     async with listening(app, listener):
         host = core.engine.config.settings.host
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         ready = f"Ready: serving {core.model.name} at {url}"
         console.print(ready, markup=False, emoji=False, highlight=False, soft_wrap=True)
         await stop.wait()
+        if door.requests:
+            console.print(
+                f"Stopping: open requests get {DRAIN_SECONDS:.0f} s. A second signal ends them."
+            )
+        await door.drain()
 
 
 @contextmanager

@@ -9,7 +9,8 @@ from rich.console import Console
 
 from strata.server.core import Core
 from strata.server.events import timings
-from strata.server.request import Chat, Prompt, Request
+from strata.server.request import Prompt, Request
+from strata.text.chat import Chat, Turn
 from strata.text.errors import RequestError
 from strata.text.model import TextModel
 from strata.text.reasoning import THINK_CLOSE, THINK_OPEN
@@ -22,7 +23,7 @@ def read_prompt(text: TextModel, prompt: str, raw: bool) -> Prompt:
         if not all(re.fullmatch("[0-9]{1,18}", word) for word in words):
             raise RequestError("this model has no tokenizer; give the prompt as token ids: 1,2,3")
         return [int(word) for word in words]
-    return prompt if raw or not text.template else Chat([{"role": "user", "content": prompt}])
+    return prompt if raw or not text.template else Chat([Turn("user", [prompt])])
 
 
 async def print_reply(core: Core, request: Request, console: Console) -> None:
@@ -30,12 +31,12 @@ async def print_reply(core: Core, request: Request, console: Console) -> None:
     thinking = False
     async with aclosing(core.run(core.model.prepare(request))) as deltas:
         async for delta in deltas:
-            shown = delta.reasoning
+            shown, content = delta.text("reasoning"), delta.text("content")
             if shown and not thinking:
                 shown, thinking = f"{THINK_OPEN}\n{shown}", True
-            if delta.content and thinking:
+            if content and thinking:
                 shown, thinking = f"{shown}\n{THINK_CLOSE}\n\n", False
-            shown += delta.content
+            shown += content
             if core.model.text.tokenizer is None:
                 shown = " ".join(str(sample.token) for sample in delta.samples)
                 shown += "" if delta.ending else " "

@@ -1,4 +1,4 @@
-"""The error that a bad request raises."""
+"""The errors of a request."""
 
 from stages.errors import StrataError
 
@@ -10,3 +10,7 @@ class RequestError(StrataError):
         super().__init__(message)
         self.field = field
         self.code = code
+
+
+class GrammarError(StrataError):
+    """A reply ended without meeting its grammar."""

@@ -33,6 +33,10 @@ class ReasoningSplitter:
         self._held = ""  # the reply so far while undecided; trailing newlines while thinking
         self._after_tag = phase is Phase.THINKING
 
+    @property
+    def thinking(self) -> bool:
+        return self._phase is Phase.THINKING
+
     def feed(self, text: str) -> tuple[str, str]:
         """What `text` adds to the thinking, and to the answer."""
         if self._phase is Phase.UNDECIDED:

@@ -16,6 +16,7 @@ class Scanner:
         self._markers = markers
         self._initials = {marker[0] for marker in markers}
         self.held = ""
+        self.found: str | None = None
 
     def feed(self, piece: str) -> tuple[str, str | None]:
         """The text that is clear of any marker and, once one is found, the text after it."""
@@ -27,7 +28,7 @@ class Scanner:
         ]
         if spans:
             end, start = min(spans)
-            self.held = ""
+            self.held, self.found = "", text[start:end]
             return text[:start], text[end:]
         start = next((at for at in range(len(text)) if self._may_begin(text[at:])), len(text))
         self.held = text[start:]

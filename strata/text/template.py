@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Any, NoReturn
+from functools import cached_property
+from typing import Any, Literal, NoReturn, get_args
 
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
@@ -15,6 +16,11 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from stages.errors import ModelError
 from strata.text.errors import RequestError
 from strata.text.reasoning import THINK_CLOSE
+from strata.text.tools import style_of
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS: tuple[Effort, ...] = get_args(Effort)
+_USER = {"role": "user", "content": "Hello"}
 
 
 class _GenerationTag(Extension):
@@ -60,6 +66,32 @@ class ChatTemplate:
             "documents": None,
         }
         self.thinks = THINK_CLOSE in source
+        self.call_style = style_of(source)
+        self.writes_calls = "tool_calls" in source
+        self._reads_effort = "reasoning_effort" in source
+
+    def nearest_effort(self, effort: Effort) -> Effort | None:
+        """The closest level that the template takes, or the higher of two. None: it has none."""
+        wanted = EFFORTS.index(effort)
+        levels = reversed(self._efforts)
+        return min(levels, key=lambda level: abs(EFFORTS.index(level) - wanted), default=None)
+
+    @cached_property
+    def _efforts(self) -> list[Effort]:
+        levels = EFFORTS[1:] if self._reads_effort else ()
+        return [e for e in levels if self._probe([_USER], reasoning_effort=e, enable_thinking=True)]
+
+    @cached_property
+    def takes_late_system(self) -> bool:
+        """Whether a system message after the first turn is written where it stands."""
+        text = self._probe([_USER, {"role": "system", "content": "Be brief."}])
+        return "Be brief." in text.partition(_USER["content"])[2]
+
+    def _probe(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
+        try:
+            return self.render(messages, variables)
+        except RequestError:
+            return ""
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         try:

@@ -68,6 +68,14 @@ class Tokenizer:
     def token_named(self, name: str) -> int | None:
         return self._backend.token_to_id(name)
 
+    def added_token(self, text: str) -> int | None:
+        """The id of a marker, if it is a token that no merge can produce."""
+        token = self.token_named(text)
+        return token if token in self._added else None
+
+    def to_json(self) -> str:
+        return self._backend.to_str()
+
     def _bytes_of(self, token: int) -> bytes:
         """Empty for the ids that only pad the model's vocabulary."""
         if token in self._added:

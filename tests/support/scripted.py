@@ -19,6 +19,7 @@ class ScriptedEngine:
     window: int = 1  # tokens in each output
     totals: dict = field(default_factory=dict)  # in each output
     failure: str | None = None
+    vision: object = None
     jobs: list = field(default_factory=list)
     running: int = 0
     changed: threading.Condition = field(default_factory=threading.Condition)

@@ -6,7 +6,7 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -16,6 +16,7 @@ from strata.server.body import Unread
 from strata.server.events import Delta, Ending, timings
 from strata.server.faults import Fault
 from strata.server.request import Prompt, Request, ServedModel
+from strata.text.errors import RequestError
 from strata.text.sampling import SamplingOptions
 
 Count = Annotated[int, Meta(ge=1)]
@@ -54,6 +55,25 @@ class Body(SamplingOptions, frozen=True, kw_only=True):
     stream_options: StreamOptions = StreamOptions()
 
 
+class JsonSchema(Struct, frozen=True):
+    schema: dict[str, Any] | None = None
+
+
+class Format(JsonSchema, frozen=True, kw_only=True):
+    """Chat completions nest the schema in `json_schema`, and Responses do not."""
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+
+    def demand(self, field: str) -> dict[str, Any] | None:
+        schema = (self.json_schema or self).schema
+        if self.type == "json_schema" and schema is None:
+            raise RequestError(f"`{field}` lacks its schema", field)
+        if self.type == "text":
+            return None
+        return {"type": "object"} if schema is None else schema
+
+
 def error_body(fault: Fault) -> dict[str, Any]:
     usual = "invalid_request_error" if fault.status < 500 else "server_error"
     kind = _ERROR_TYPES.get(fault.status, usual)
@@ -74,10 +94,14 @@ class OpenAIExchange(ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
-    keep_alive = b": keep-alive\n\n"
 
     def __init__(
-        self, model: ServedModel, body: Body, prompts: Sequence[Prompt], logprobs: int | None
+        self,
+        model: ServedModel,
+        body: Body,
+        prompts: Sequence[Prompt],
+        logprobs: int | None,
+        thinking_budget: int | None = None,
     ) -> None:
         request = Request(
             prompts=prompts,
@@ -89,6 +113,7 @@ class OpenAIExchange(ABC):
             stop_strings=[body.stop] if isinstance(body.stop, str) else body.stop,
             ignore_eos=body.ignore_eos,
             cache_prompt=body.cache_prompt,
+            thinking_budget=thinking_budget,
         )
         self.choices = model.prepare(request)
         self.streamed = body.stream
@@ -117,6 +142,9 @@ class OpenAIExchange(ABC):
 
     def opening(self) -> bytes:
         return b""
+
+    def keep_alive(self) -> bytes:
+        return b": keep-alive\n\n"
 
     def events(self, delta: Delta) -> bytes:
         totals = {}
@@ -160,6 +188,9 @@ class OpenAIExchange(ABC):
             "completion_tokens": reply_tokens,
             "total_tokens": prompt_tokens + reply_tokens,
             "prompt_tokens_details": {"cached_tokens": cached_tokens},
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(ending.thinking_tokens for ending in endings)
+            },
         }
         return {"usage": usage, "timings": timings(endings)}
 

@@ -36,7 +36,7 @@ class CompletionExchange(OpenAIExchange):
         super().__init__(model, body, _read_prompts(body.prompt), body.logprobs)
 
     def _text(self, delta: Delta) -> dict[str, Any]:
-        return {"text": delta.content}
+        return {"text": delta.text("content")}
 
     def _logprobs(self, delta: Delta) -> dict[str, Any]:
         return {

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from strata.server import app, exchange
+from strata.server import door, exchange
 from strata.server.body import MAX_BODY_BYTES
 from tests.support.scripted import HANG
 
@@ -69,7 +69,7 @@ def test_a_slow_prompt_stalls_no_other_request(server, monkeypatch):
 
 
 def test_a_full_queue_refuses_until_a_client_leaves(server, monkeypatch):
-    monkeypatch.setattr(app, "MAX_OPEN_REQUESTS", 1)
+    monkeypatch.setattr(door, "MAX_OPEN_REQUESTS", 1)
     server.engine.script = [5, HANG]
     first = server.send("/v1/completions", PLAIN)
     server.engine.wait_until_running(1)

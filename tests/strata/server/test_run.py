@@ -51,7 +51,7 @@ def engine(monkeypatch):
     engine = ScriptedEngine(None)
 
     @contextmanager
-    def start_engine(checkpoint, config, console, on_settled):
+    def start_engine(checkpoint, config, console, on_settled, vocabulary=None):
         engine.config = config.settle("max-context", 64)
         on_settled(engine.config)
         try:
@@ -78,7 +78,7 @@ def generate(model, prompt, **options):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_serve_from_loading_to_a_signal(model, engine, tmp_path, monkeypatch, number):
-    monkeypatch.setattr("strata.server.listener._GRACE_SECONDS", 0.01)
+    monkeypatch.setattr("strata.server.door.DRAIN_SECONDS", 0.01)
     (tmp_path / "a.json").write_text('{"sampling": {"top_k": 3, "top_p": 0.5}}')
     config = resolve([str(model), "--port", "0", "--config", str(tmp_path / "a.json")], {})
     engine.script, log = [HANG], Log()

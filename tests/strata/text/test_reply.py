@@ -27,8 +27,9 @@ def decode(tokenizer, tokens, stops=(), phase=Phase.ANSWER, cuts=()):
         pieces.append(decoder.feed(tokens[start:end], last=end == len(tokens)))
         if decoder.stopped:
             break
-    reasoning, content, offsets = zip(*pieces, strict=True)
-    return "".join(reasoning), "".join(content), sum(map(len, offsets))
+    parts = [part for piece in pieces for part in piece.parts]
+    texts = ["".join(p.text for p in parts if p.kind == kind) for kind in ("reasoning", "content")]
+    return *texts, sum(len(piece.offsets) for piece in pieces)
 
 
 def decode_at_once(tokenizer, tokens, stops, phase):
