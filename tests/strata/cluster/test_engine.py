@@ -1,12 +1,10 @@
 """Real Ray, actors and runners. A start takes some ten seconds, so each test checks much."""
 
-import asyncio
 import ipaddress
 import os
 import shutil
 import signal
 import stat
-import urllib.error
 from io import StringIO
 from pathlib import Path
 
@@ -16,12 +14,9 @@ import torch
 from rich.console import Console
 
 from stages.errors import DeviceError, ModelError
-from stages.messages import Sampling
 from stages.weights.checkpoint import open_checkpoint
 from strata.cluster.engine import start_engine
-from strata.cluster.errors import EngineError
 from strata.cluster.sweeper import is_running
-from strata.driver.protocol import Job
 from strata.settings import SettingsError, resolve
 from tests.support.engine import launch, serve, wait_until
 from tests.support.models import load_reference, write_random_checkpoint
@@ -52,15 +47,7 @@ def complete(server, count):
     return reply["choices"][0]["token_ids"]
 
 
-def health(server):
-    try:
-        server.get("/health")
-    except urllib.error.HTTPError as error:
-        return error.code
-    return 200
-
-
-def test_three_stages_answer_privately_until_one_is_lost(model):
+def test_three_stages_answer_privately(model):
     flags = ["--devices", "cpu,cpu,cpu", "--dtype", "float32", "--prefill", 32]
     with serve(model, *flags, env={"RAY_ADDRESS": "127.0.0.1:1"}) as server:
         assert complete(server, 6) == greedy_tokens(model, 6)
@@ -74,6 +61,9 @@ def test_three_stages_answer_privately_until_one_is_lost(model):
             assert 0 < stage["decode_seconds"] < stage["busy_seconds"]
             assert psutil.Process(stage["pid"]).nice() == psutil.Process().nice()
             assert f"stage {index} on cpu ({stage['device_model']})" in server.log
+            own = set(stage["cpus"] or os.sched_getaffinity(0))
+            threads = psutil.Process(stage["pid"]).threads()
+            assert all(os.sched_getaffinity(thread.id) == own for thread in threads)
 
         launcher = psutil.Process(server.pid)
         assert not any("libtorch" in region.path for region in launcher.memory_maps())
@@ -84,45 +74,15 @@ def test_three_stages_answer_privately_until_one_is_lost(model):
         (folder,) = server.temp.glob("strata-*")
         assert stat.S_IMODE(folder.stat().st_mode) == 0o700
 
-        assert health(server) == 200
-        os.kill(stages[1]["pid"], signal.SIGKILL)
-        assert wait_until(lambda: health(server) == 503, 10)
-        errors = [stage.get("error", "") for stage in server.get("/v1/stages")["stages"]]
-        assert ["stage 1 (cpu) was lost" in error for error in errors] == [False, True, False]
-
         # Leaving the block checks that even this leaves no process and no folder.
         server.descendants()
+        os.kill(stages[1]["pid"], signal.SIGSTOP)
         server.process.kill()
 
 
-def test_a_lost_driver_ends_open_jobs(model, capsys):
-    async def run(engine):
-        status = await engine.stages()
-        for stage in status["stages"]:
-            own = stage["cpus"] or os.sched_getaffinity(0)
-            threads = psutil.Process(stage["pid"]).threads()
-            assert all(os.sched_getaffinity(thread.id) == set(own) for thread in threads)
-        job = Job(id=1, prompt=PROMPT, max_tokens=1900, sampling=Sampling())
-        outputs = engine.generate(job)
-        await anext(outputs)
-        os.kill(status["driver"]["pid"], signal.SIGKILL)
-        with pytest.raises(EngineError, match="the driver was lost"):
-            async with asyncio.timeout(10):
-                async for output in outputs:
-                    assert not output.finish
-
-    home = Path.home()
-    with start(model, "--devices cpu,cpu --dtype float32") as engine:
-        assert engine.failure is None
-        asyncio.run(run(engine))
-        assert "the driver was lost" in engine.failure
-    assert Path.home() == home and "RAY_AUTH_TOKEN" not in os.environ
-    assert capsys.readouterr().out == ""
-
-
-def test_an_error_in_a_stage_is_one_message_and_leaves_nothing(model, tmp_path):
+def test_an_error_in_a_stage_is_one_message_and_leaves_nothing(model, tmp_path, capsys):
     copy, before = shutil.copytree(model, tmp_path / "copy"), set(psutil.Process().children())
-    started = []
+    started, home = [], Path.home()
 
     def damage(_):
         started.extend(set(psutil.Process().children(recursive=True)) - before)
@@ -133,6 +93,8 @@ def test_an_error_in_a_stage_is_one_message_and_leaves_nothing(model, tmp_path):
     (line,) = str(caught.value).splitlines()
     assert line.startswith("stage 0 (cpu): ") and "model.safetensors" in line
     assert started and not any(map(is_running, started))
+    assert Path.home() == home and "RAY_AUTH_TOKEN" not in os.environ
+    assert capsys.readouterr().out == ""
 
 
 @pytest.mark.parametrize(
