@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from stages.batch import Batch
 from stages.drafter import Drafter
+from stages.experts.teams import full_team
 from stages.grammars import Grammars
 from stages.graphs import Graphs
 from stages.images import ImageRows
@@ -70,7 +71,7 @@ class Runner:
         self._saved_folded: dict[int, int] = {}  # by checkpoint
         self._staging = Staging(spec, capacity, self._slots, model.ngrams)
         self._sampler = Sampler(kernels, spec.vocab, capacity) if is_last else None
-        self._images = ImageRows(model.vision) if model.vision else None
+        self._images = ImageRows(full_team(plan.threads)(model.vision)) if model.vision else None
         self._grammars = (
             Grammars(plan.vocabulary, spec.vocab) if plan.vocabulary and is_last else None
         )

@@ -10,6 +10,7 @@ from stages.weights.checkpoint import Checkpoint
 from stages.weights.formats import padded_blocks
 
 GRANULE_BYTES = 256  # a place in the arena counts these
+COURIER_LANES = 4  # a prompt's largest kernels can keep a lane waiting for two copies' time
 STACKS = ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
 
 
@@ -67,4 +68,4 @@ def least_bytes(expert_bytes: Sequence[int], experts: int) -> int:
 def courier_bytes(expert_bytes: Sequence[int], experts: int) -> int:
     """Return the device memory, beside the cache's, through which the host sends experts."""
     largest = max(expert_bytes)
-    return 2 * largest * min(max((32 << 20) // largest, 1), experts)
+    return COURIER_LANES * largest * min(max((32 << 20) // largest, 1), experts)

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stages.experts.arena import STACKS, Arena, courier_bytes, expert_offsets
+from stages.experts.arena import COURIER_LANES, STACKS, Arena, courier_bytes, expert_offsets
 from stages.experts.courier import Courier
 from stages.experts.host import HostExperts, pin_all
 from stages.experts.profile import Profile
@@ -71,8 +71,10 @@ class ExpertCache:
         self._no_demand = Demand(None, torch.zeros_like(tables.filled[0]), 1.0, 0.0)
         self._courier, self.nbytes = None, plan.cache_bytes
         if kernels.graphs:
-            buffers = tables.memory.new_empty(courier_bytes(sizes, spec.moe.experts)).view(2, -1)
-            self._courier = Courier(kernels, buffers, bounces=not self._pinned)
+            buffers = tables.memory.new_empty(courier_bytes(sizes, spec.moe.experts)).view(
+                COURIER_LANES, -1
+            )
+            self._courier = Courier(kernels, buffers, threads, bounces=not self._pinned)
             self.nbytes += buffers.nbytes
         self._routes = choose_routes(plan, self._hosts, spec, kernels, threads)
         self._swapper = None
@@ -253,7 +255,11 @@ class ExpertCache:
 
     def _send(self, index: int, experts: list[int], places: list[int]) -> list[torch.cuda.Event]:
         assert self._courier
-        return self._courier.send(self._hosts[index], self._tables.layers[index], experts, places)
+        host = self._hosts[index]
+        arrivals = self._courier.send(host, self._tables.layers[index], experts, places)
+        if self._plan.home == "resident":  # they have been read by now
+            host.release(experts)
+        return arrivals
 
     def _await(self, events: list[torch.cuda.Event]) -> None:
         for event in events:
@@ -263,8 +269,8 @@ class ExpertCache:
         """Fill the swaps' slots, on the swapper's thread."""
         for index, group in groupby(sorted(swaps), lambda swap: swap.layer):
             _, experts, places, victims = map(list, zip(*group, strict=True))
+            if self._plan.home == "resident":
+                self._hosts[index].unlock(experts)
+                self._hosts[index].lock(set(victims) - set(experts))
             for event in self._send(index, experts, places):
                 event.synchronize()
-            if self._plan.home == "resident":
-                self._hosts[index].release(experts)
-                self._hosts[index].lock(set(victims) - set(experts))

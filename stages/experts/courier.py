@@ -6,8 +6,9 @@ That engine is faster than a kernel that reads RAM, and leaves the card free to 
 from __future__ import annotations
 
 import itertools
-import warnings
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -26,9 +27,9 @@ class _Lane(NamedTuple):
 
 
 class Courier:
-    """Two lanes take turns, so that one's copy runs while the other's is rearranged."""
+    """Lanes take turns, so that copies go on while earlier ones wait to be rearranged."""
 
-    def __init__(self, kernels: Kernels, buffers: Tensor, *, bounces: bool) -> None:
+    def __init__(self, kernels: Kernels, buffers: Tensor, threads: int, *, bounces: bool) -> None:
         self._kernels, self._nbytes = kernels, buffers.shape[1]
         self._lanes = [
             _Lane(
@@ -40,6 +41,7 @@ class Courier:
             for buffer in buffers
         ]
         self._turns = itertools.cycle(self._lanes)
+        self._readers = ThreadPoolExecutor(threads, "courier")
 
     def follow(self, stream: torch.cuda.Stream) -> None:
         """Send nothing more until a stream has done what it holds now."""
@@ -58,10 +60,25 @@ class Courier:
                 if host.pinned is not None:
                     _copy_runs(host.pinned, experts[run], staged)
                 else:
-                    _copy_through(lane, host, layer.offsets, experts[run], staged)
+                    self._copy_through(lane, host, layer.offsets, experts[run], staged)
                 targets = torch.tensor(places[run], dtype=torch.int32).pin_memory()
                 self._kernels.fetch(layer, (staged, targets.to(staged.device, non_blocking=True)))
         return [lane.stream.record_event() for lane in self._lanes]
+
+    def _copy_through(
+        self,
+        lane: _Lane,
+        host: HostExperts,
+        offsets: Sequence[int],
+        experts: Sequence[int],
+        staged: Tensor,
+    ) -> None:
+        assert lane.bounce is not None
+        bounce = lane.bounce[: staged.numel()].view_as(staged)
+        lane.free.synchronize()
+        list(self._readers.map(partial(host.copy_to, offsets=offsets), bounce.numpy(), experts))
+        staged.copy_(bounce, non_blocking=True)
+        lane.free.record()
 
 
 def _copy_runs(pinned: Tensor, experts: Sequence[int], staged: Tensor) -> None:
@@ -70,18 +87,3 @@ def _copy_runs(pinned: Tensor, experts: Sequence[int], staged: Tensor) -> None:
         indices = [index for index, _ in run]
         first, end = indices[0], indices[-1] + 1
         staged[first:end].copy_(pinned[first + shift : end + shift], non_blocking=True)
-
-
-def _copy_through(
-    lane: _Lane, host: HostExperts, offsets: Sequence[int], experts: Sequence[int], staged: Tensor
-) -> None:
-    assert lane.bounce is not None
-    bounce = lane.bounce[: staged.numel()].view_as(staged)
-    lane.free.synchronize()
-    for stack, start in zip(host.stacks, offsets, strict=False):
-        with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors
-            matrices = torch.from_numpy(stack.data).flatten(1)
-        for row, expert in zip(bounce, experts, strict=True):
-            row[start : start + matrices.shape[1]] = matrices[expert]
-    staged.copy_(bounce, non_blocking=True)
-    lane.free.record()

@@ -30,15 +30,29 @@ class HostExperts:
     def __init__(self, stacks: Sequence[Packed], pinned: Tensor | None = None) -> None:
         self.stacks, self.pinned = list(stacks), pinned
         self.nbytes = sum(stack.data.nbytes for stack in stacks)
+        self._kept: set[int] = set()
+
+    def copy_to(self, row: NDArray[np.uint8], expert: int, offsets: Sequence[int]) -> None:
+        """Write an expert's matrices side by side."""
+        for stack, start in zip(self.stacks, offsets, strict=False):
+            matrix = stack.data[expert].reshape(-1)
+            row[start : start + len(matrix)] = matrix
 
     def lock(self, experts: Iterable[int]) -> bool:
         """Keep these in RAM, reading them if need be; return whether the system allows it."""
-        return all(_on_pages(_LIBC.mlock, s.data[e]) for e in experts for s in self.stacks)
+        self._kept |= (new := set(experts))
+        return all(_on_pages(_LIBC.mlock, s.data[e]) for e in new for s in self.stacks)
 
-    def release(self, experts: Iterable[int]) -> None:
-        for expert in experts:
+    def unlock(self, experts: Iterable[int]) -> None:
+        for expert in self._kept.intersection(experts):
+            self._kept.remove(expert)
             for stack in self.stacks:
                 _on_pages(_LIBC.munlock, stack.data[expert])
+
+    def release(self, experts: Iterable[int]) -> None:
+        """Give up the pages of those that are not to be kept."""
+        for expert in set(experts) - self._kept:
+            for stack in self.stacks:
                 release_pages(stack.data[expert])
 
 
@@ -73,8 +87,7 @@ def pinned_copy(host: HostExperts, offsets: Sequence[int], threads: int) -> Host
     ]
 
     def read(expert: int) -> None:
-        for source, target in zip(host.stacks, stacks, strict=True):
-            target.data[expert] = source.data[expert]
+        host.copy_to(experts[expert], expert, offsets)
 
     with ThreadPoolExecutor(threads) as pool:  # the first touch of a page is slow
         list(pool.map(read, range(count)))

@@ -20,6 +20,7 @@ from numba.extending import intrinsic
 
 from stages.errors import DeviceError
 from stages.experts.host import HostExperts
+from stages.experts.teams import dismiss_team
 from stages.kernels.cpu import products
 from stages.kernels.cpu.jit import Floats, Indices, Ints, kernel
 from stages.kernels.operands import ANSWERED, ASKED, BUSY, GAVE_UP, LAYER, ROWS, Mailbox
@@ -135,6 +136,7 @@ class CpuPool:
         self.mailbox = empty_mailbox(spec, device)
         self._words, *self._letters = (part.numpy() for part in self.mailbox[:-1])
         self._thread = ThreadPoolExecutor(1, "experts")
+        dismiss_team()
         self._serving = self._thread.submit(self._serve)
         self._serving.result()  # it has compiled, found nothing to do, and returned
 
