@@ -41,21 +41,22 @@ class FakeRunner:
         return Verdict(window.serial, samples, [], [[]]) if self._is_last else rows
 
 
-def _run_stage(width, is_last, route):
-    run_windows(FakeRunner(width, is_last), route, Counters())
+def _run_stage(runner, width, is_last, route):
+    run_windows(runner(width, is_last), route, Counters())
 
 
 @contextmanager
-def fake_ring(stages, width, spin=False):
+def fake_ring(stages, width, spin=False, capacity=CAPACITY, runner=FakeRunner):
     """Give a client of a driver and of stages that each have a process."""
     spawn = multiprocessing.get_context("spawn").Process
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         outputs, *inbound = (f"ipc://{folder}/{index}" for index in range(stages + 2))
         ring, *routes = (Route(*ends, spin) for ends in pairwise([*inbound, inbound[0]]))
-        orders = CAPACITY, Policy(stages=stages), ring, outputs
+        orders = capacity, Policy(stages=stages), ring, outputs
         processes = [spawn(target=DriverActor().run, args=orders)]
         for route in routes:
-            processes.append(spawn(target=_run_stage, args=(width, route is routes[-1], route)))
+            arguments = runner, width, route is routes[-1], route
+            processes.append(spawn(target=_run_stage, args=arguments))
         try:
             for process in processes:
                 process.start()
