@@ -6,6 +6,8 @@ those by address. This file only turns tensors into the arrays that kernels take
 
 from __future__ import annotations
 
+import ctypes
+import platform
 import weakref
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
@@ -57,6 +59,14 @@ class _Derived(Generic[T]):
                 if source is not None:
                     weakref.finalize(source, self._by_ids.pop, ids, None)
         return self._by_ids[ids]
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc from returning each layer's buffers: faulting them in took a tenth of a prompt."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for option, mib in ((trim_threshold, 256), (top_pad, 64), (mmap_threshold, 32)):
+            ctypes.CDLL(None).mallopt(option, mib << 20)
 
 
 def _array(tensor: Tensor | None) -> Floats:
@@ -129,6 +139,7 @@ class CpuKernels(Kernels):
 
     def __init__(self, device: torch.device, *, exact: bool, threads: int) -> None:
         super().__init__(device, exact=exact)
+        _keep_freed_memory()
         self._threads = threads
         self._describe = _Derived(partial(_describe_all, exact=exact))
         self._of_each_format: dict[str, Matrix] = {}
