@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import errno
+import logging
 import os
 import socket
 from collections.abc import AsyncIterator, Iterator
@@ -11,11 +12,16 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from stages.errors import StrataError
 
 _BACKLOG = 1024
 _GRACE_SECONDS = 1.0  # aiohttp waits twice this long for open requests, then cancels them
+
+# aiohttp logs a malformed request with the line at fault, which may hold the API key.
+_log = logging.getLogger(__name__)
+_log.addFilter(lambda r: not (r.exc_info and isinstance(r.exc_info[1], HttpProcessingError)))
 
 
 class PortError(StrataError):
@@ -44,7 +50,11 @@ def bind(host: str, port: int) -> socket.socket:
 async def listening(app: web.Application, listener: socket.socket) -> AsyncIterator[None]:
     """Serves `app` for the length of the block. `listener` stays open afterwards."""
     runner = web.AppRunner(
-        app, handler_cancellation=True, shutdown_timeout=_GRACE_SECONDS, access_log=None
+        app,
+        handler_cancellation=True,
+        shutdown_timeout=_GRACE_SECONDS,
+        access_log=None,
+        logger=_log,
     )
     await runner.setup()
     try:

@@ -150,7 +150,7 @@ class _Writer:
             steps.append(
                 rf'({head} {self._value(tool, schema)} "\n"){"" if key in required else "?"}'
             )
-        if tool.parameters is None and not tool.strict:
+        if not (tool.strict or any("properties" in branch for branch in branches)):
             steps.append(rf'(/<parameter=[^>\n]+>\n/ {self._string(tool, {})} "\n")*')
         return " ".join([*steps, '"</function>"'])
 

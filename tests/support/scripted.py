@@ -16,6 +16,7 @@ DIE = "die"  # in a script: a stage is lost
 class ScriptedEngine:
     config: object
     script: list = field(default_factory=list)
+    next_scripts: list = field(default_factory=list)  # for the jobs that follow, one each
     window: int = 1  # tokens in each output
     totals: dict = field(default_factory=dict)  # in each output
     failure: str | None = None
@@ -29,10 +30,12 @@ class ScriptedEngine:
 
     async def generate(self, job):
         self.jobs.append(job)
+        script = self.script
+        self.script = self.next_scripts.pop(0) if self.next_scripts else script
         self._count(+1)
         try:
             samples = []
-            for count, token in enumerate(self.script, 1):
+            for count, token in enumerate(script, 1):
                 if token == HANG:
                     await asyncio.Event().wait()
                 if token == DIE:

@@ -147,7 +147,7 @@ def _item_event(stage: str, block: Block, item: dict[str, Any]) -> Event:
     return {"type": f"response.output_item.{stage}", "output_index": block.index, "item": item}
 
 
-def _event(name: str, block: Block, **fields: Any) -> Event:
+def _event(name: str, block: Block, /, **fields: Any) -> Event:
     place = {"item_id": _item_id(block), "output_index": block.index}
     part = {} if block.kind == "call" else {"content_index": 0}
     return {"type": f"response.{name}", **place, **part, **fields}

@@ -2,6 +2,7 @@ import json
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 
+import anthropic
 import openai
 import pytest
 
@@ -13,16 +14,17 @@ from strata.settings import resolve
 from strata.text.model import text_model_from_folder
 from tests.support.scripted import ScriptedEngine
 from tests.support.text import TURN_END, VOCAB, write_text_files
+from tests.support.tools import tool_model
 
 
 class Server:
-    """The front end on a loopback port, over a scripted engine with a context of 256 tokens."""
+    """The front end on a loopback port, over a scripted engine."""
 
-    def __init__(self, stack, text, argv):
+    def __init__(self, stack, text, argv, context_tokens):
         self._stack = stack
         self.tokenizer = text.tokenizer
         self.engine = ScriptedEngine(resolve(argv, {}), script=[TURN_END])
-        core = Core(self.engine, ServedModel("tiny", text, VOCAB, 256, text.sampling))
+        core = Core(self.engine, ServedModel("tiny", text, VOCAB, context_tokens, text.sampling))
         listener = stack.enter_context(bind("127.0.0.1", 0))
         stack.enter_context(listening_aside(make_app(core, on_loopback=True), listener))
         self.port = listener.getsockname()[1]
@@ -31,6 +33,15 @@ class Server:
         """Scripts a reply, and returns its tokens."""
         self.engine.script = [*self.tokenizer.encode(text), TURN_END]
         return self.engine.script
+
+    def prompt(self, job=-1):
+        return b"".join(map(self.tokenizer.bytes_of, self.engine.jobs[job].prompt)).decode()
+
+    def client(self, maker, path=""):
+        plain = maker.DefaultHttpxClient(trust_env=False, verify=False)
+        url = f"http://127.0.0.1:{self.port}{path}"
+        client = maker.Client(base_url=url, api_key="unused", max_retries=0, http_client=plain)
+        return self._stack.enter_context(client)
 
     def send(self, path, body=None, headers=None):
         """The connection, with the answer still unread."""
@@ -55,7 +66,7 @@ def text(tmp_path_factory):
 @pytest.fixture
 def start(text):
     with ExitStack() as stack:
-        yield lambda *argv, text=text: Server(stack, text, argv)
+        yield lambda *argv, text=text, context=256: Server(stack, text, argv, context)
 
 
 @pytest.fixture
@@ -65,10 +76,25 @@ def server(start):
 
 @pytest.fixture
 def client(server):
-    with openai.OpenAI(
-        base_url=f"http://127.0.0.1:{server.port}/v1",
-        api_key="unused",
-        max_retries=0,
-        http_client=openai.DefaultHttpxClient(trust_env=False, verify=False),
-    ) as client:
-        yield client
+    return server.client(openai, "/v1")
+
+
+@pytest.fixture(scope="session")
+def tool_text(tmp_path_factory):
+    return tool_model(tmp_path_factory.mktemp("tools"), "tagged")
+
+
+@pytest.fixture
+def agent(start, tool_text):
+    """A server whose model thinks and calls tools."""
+    return start(text=tool_text, context=4096)
+
+
+@pytest.fixture
+def gpt(agent):
+    return agent.client(openai, "/v1")
+
+
+@pytest.fixture
+def claude(agent):
+    return agent.client(anthropic)

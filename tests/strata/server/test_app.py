@@ -35,7 +35,7 @@ def test_routing_errors_are_json(server, path, status):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("n", [1, 3])
 @pytest.mark.parametrize("script", [[HANG], [5, 6, HANG]], ids=["in prefill", "in decode"])
-def test_a_client_that_leaves_cancels_its_jobs(server, script, n, stream):
+def test_pitfall_13_a_client_that_leaves_cancels_its_jobs(server, script, n, stream):
     server.engine.script = script
     connection = server.send("/v1/completions", {**PLAIN, "n": n, "stream": stream})
     server.engine.wait_until_running(n)
@@ -44,7 +44,7 @@ def test_a_client_that_leaves_cancels_its_jobs(server, script, n, stream):
     assert len(server.engine.jobs) == n
 
 
-def test_headers_and_keep_alives_come_before_the_first_token(server, monkeypatch):
+def test_pitfall_18_headers_and_keep_alives_come_before_the_first_token(server, monkeypatch):
     monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.01)
     server.engine.script = [HANG]
     response = server.send("/v1/completions", {**PLAIN, "stream": True}).getresponse()
@@ -122,3 +122,18 @@ def test_the_api_key_guards_all_but_health(start):
         status, reply = server.ask("/v1/config", headers=headers)
         assert status == 200
         assert "sesame" not in str(reply)
+
+
+def test_the_api_key_is_in_no_error(start):
+    server, headers = start("--api-key", "sesame"), {"x-api-key": "sesame"}
+    replies = [server.ask("/v1/completions", {**PLAIN, "sesame": 1}, headers)]
+    server.engine.failure = "stage 0 (--api-key sesame) was lost"
+    replies += [server.ask("/health"), server.ask("/v1/messages", {}, headers)]
+    assert [status for status, _ in replies] == [400, 503, 503]
+    assert "sesame" not in str(replies)
+
+
+def test_a_malformed_key_header_is_not_logged(start, caplog):
+    connection = start("--api-key", "sesame").send("/v1/models", None, {"x-api-key": "sesame\x01"})
+    assert connection.getresponse().status == 400
+    assert "sesame" not in caplog.text

@@ -65,7 +65,7 @@ def test_the_cache_is_told_of_turns_and_of_a_refusal(server, client):
 
 
 @pytest.mark.parametrize("window", [1, 3, 100])
-def test_a_stream_joins_to_the_whole_reply(server, client, window):
+def test_pitfall_1_a_stream_joins_to_the_whole_reply(server, client, window):
     tokens = server.say("Hm 🦩\n</think>\n\n𠮷 there")
     server.engine.window = window
     request = {**HELLO, "extra_body": {**THINK, "return_token_ids": True}}
@@ -85,7 +85,7 @@ def test_a_stream_joins_to_the_whole_reply(server, client, window):
     assert chunks[-1].timings == whole.timings
 
 
-def test_thinking_that_is_cut_off_stays_thinking(server, client):
+def test_pitfall_6_thinking_that_is_cut_off_stays_thinking(server, client):
     server.say("Hello there, 1")
     (choice,) = client.chat.completions.create(
         **HELLO, max_completion_tokens=2, extra_body=THINK
@@ -101,7 +101,7 @@ def test_completions_leave_thinking_tags_alone(server, client):
 
 
 @pytest.mark.parametrize("window", [1, 2, 3, 4, 7])
-def test_a_stop_string_ends_the_job(server, client, window):
+def test_pitfall_2_a_stop_string_ends_the_job(server, client, window):
     server.engine.script = [*server.tokenizer.encode("4, 5, 6, 7, 8, 9, 10"), HANG]
     server.engine.window = window
     reply = client.completions.create(
@@ -199,7 +199,7 @@ def test_edge_values_become_ones_that_the_sampler_takes(server, field, value, na
     assert getattr(server.engine.jobs[0].sampling, name) == effective
 
 
-def test_requests_without_a_seed_differ(server, client):
+def test_pitfall_7_requests_without_a_seed_differ(server, client):
     for seed in (None, None, -1, -1):
         client.completions.create(**PLAIN, seed=seed)
     assert len({job.sampling.seed for job in server.engine.jobs}) == 4
@@ -212,7 +212,7 @@ def test_ignore_eos_runs_past_stop_tokens(server, client):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_the_context_limit(server, client, stream):
+def test_pitfall_12_the_context_limit(server, client, stream):
     server.engine.script = [5] * 10
     request = {"model": "any", "max_tokens": 32000, "stream": stream}
     for prompt in ([5] * 256, [5] * 257, "é" * 200_000):
@@ -229,7 +229,7 @@ def test_the_context_limit(server, client, stream):
 
 
 @pytest.mark.parametrize("n", [1, 3])
-def test_a_lost_stage_is_an_error_in_either_mode(server, client, n):
+def test_pitfall_14_a_lost_stage_is_an_error_in_either_mode(server, client, n):
     server.engine.script = [5, DIE]
     with pytest.raises(openai.InternalServerError, match="stage 1 was lost") as fault:
         client.completions.create(**PLAIN, n=n)

@@ -1,5 +1,6 @@
 """The two commands from start to finish, on real files and a scripted engine."""
 
+import asyncio
 import io
 import json
 import os
@@ -7,6 +8,7 @@ import queue
 import re
 import shutil
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
@@ -18,6 +20,7 @@ from stages.errors import StrataError
 from strata.server import run
 from strata.server.listener import PortError, bind
 from strata.settings import resolve
+from tests.support.engine import wait_until
 from tests.support.models import write_random_checkpoint
 from tests.support.scripted import HANG, ScriptedEngine
 from tests.support.text import TURN_END, write_text_files
@@ -109,6 +112,40 @@ def test_serve_from_loading_to_a_signal(model, engine, tmp_path, monkeypatch, nu
     # From the model, the config file and the request.
     assert (sampling.temperature, sampling.top_k, sampling.top_p) == (0.7, 3, 0.9)
     bind("127.0.0.1", engine.config.settings.port).close()
+
+
+@pytest.mark.parametrize("impatient", [False, True])
+def test_a_signal_lets_open_requests_finish_and_a_second_ends_them(
+    model, engine, monkeypatch, impatient
+):
+    monkeypatch.setattr("strata.server.door.DRAIN_SECONDS", 600)
+    log, go_on, scripted = Log(), threading.Event(), engine.generate
+    engine.script = [5, TURN_END]
+
+    async def generate(job):
+        async for output in scripted(job):
+            while not go_on.is_set():
+                await asyncio.sleep(0.01)
+            yield output
+
+    def visit():
+        port = log.ready.get(timeout=30)
+        with closing(HTTPConnection("127.0.0.1", port, timeout=30)) as connection:
+            connection.request("POST", "/v1/completions", '{"prompt": [5]}')
+            engine.wait_until_running(1)
+            os.kill(os.getpid(), signal.SIGTERM)
+            refusing = wait_until(lambda: get(port, "/health")[0] == 503)
+            os.kill(os.getpid(), signal.SIGINT) if impatient else go_on.set()
+            try:
+                return refusing, connection.getresponse().status
+            except ConnectionError:
+                return refusing, None
+
+    engine.generate = generate
+    with ThreadPoolExecutor(1) as thread:
+        visitor = thread.submit(visit)
+        run.serve(resolve([str(model), "--port", "0"], {}), Console(file=log), id)
+        assert visitor.result() == (True, None if impatient else 200)
 
 
 def test_sigterm_while_loading_unwinds(model, engine):
