@@ -42,7 +42,7 @@ Trial = Callable[[Runs], Figures]
 
 PASSAGE = (
     "The ferry to Skarrow leaves twice a day, weather allowing, from the slip behind the old salt "
-    "store. Its skipper, Marit Oyen, has made the crossing for thirty-one years and keeps a "
+    "store. Its skipper has made the crossing for thirty-one years and keeps a "
     "notebook of every seal she meets. Passengers bring bicycles, crates of hens, and once a "
     "piano, which had to be lashed beside the funnel. Halfway over, the engine is stopped for a "
     "minute so that the mail can be passed to the lighthouse keeper, who rows out in a green "
