@@ -167,3 +167,17 @@ def test_an_image_gives_the_expected_reply(model, chat, respond, message):
     source = {"type": "base64", "media_type": "image/png", "data": data}
     reply = message(user({"type": "image", "source": source}, words), **THINKING)
     assert (choice.message.content, response.output_text, reply.content[-1].text) == (answer,) * 3
+
+
+def test_images_by_address_or_in_excess_are_refused(model, url, chat):
+    inline = (
+        "data:image/png;base64," + base64.b64encode((model / "image.png").read_bytes()).decode()
+    )
+    for addresses, cause in [
+        ([f"{url}/health"], "data URL"),
+        ([str(model / "image.png")], "data URL"),
+        ([inline] * 65, "at most 64 images"),
+    ]:
+        parts = [{"type": "image_url", "image_url": {"url": address}} for address in addresses]
+        with pytest.raises(openai.BadRequestError, match=cause):
+            chat([{"role": "user", "content": parts}])

@@ -43,7 +43,7 @@ class Core:
             choice.stop_strings,
             choice.phase,
             choice.toolbox,
-            choice.thinking_budget,
+            choice.overtime,
         )
         job, earlier, reply_tokens = self._first_job(choice), None, 0
         while True:

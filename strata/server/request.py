@@ -65,7 +65,7 @@ class Choice(Struct, frozen=True, kw_only=True):
     phase: Phase = Phase.ANSWER
     toolbox: Toolbox | None = None
     grammar: Grammar | None = None
-    thinking_budget: int | None = None
+    overtime: range = range(0)  # reply lengths at which thinking is ended for the model
     end_of_thinking: list[int] = []  # the tokens that follow once the budget is spent
 
 
@@ -149,9 +149,8 @@ class ServedModel:
         if budget is None or choice.phase is Phase.ANSWER:
             return choice
         closing = self._tokenizer("messages").encode(END_OF_THINKING)
-        if budget + len(closing) >= choice.max_tokens:  # no answer could follow
-            return choice
-        return replace(choice, thinking_budget=budget, end_of_thinking=closing)
+        overtime = range(budget, choice.max_tokens - len(closing))  # while an answer can follow
+        return replace(choice, overtime=overtime, end_of_thinking=closing)
 
     def _grammar(self, request: Request, chat: Chat, phase: Phase) -> Grammar | None:
         if (field := demanding_field(chat)) is None:

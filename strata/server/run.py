@@ -38,10 +38,16 @@ def serve(config: Config, console: Console, on_settled: OnSettled) -> None:
             config = config.settle("port", listener.getsockname()[1], None)
         with listening_aside(make_loading_app(), listener):
             checkpoint, config, model = _open_model(config, console)
+            vocabulary = model.vocabulary()
             engine = stack.enter_context(
-                start_engine(checkpoint, config, console, on_settled, vocabulary=model.vocabulary())
+                start_engine(checkpoint, config, console, on_settled, vocabulary=vocabulary)
             )
-        asyncio.run(_serve_until_signal(_core(engine, model), listener, console))
+        core = _core(engine, model)
+        if vocabulary:
+            _ = (
+                core.model.grammar_tokenizer
+            )  # built now: that takes a second, which streams would feel
+        asyncio.run(_serve_until_signal(core, listener, console))
 
 
 def generate_reply(

@@ -34,8 +34,9 @@ class ReplyDecoder:
         stop_strings: Sequence[str],
         phase: Phase,
         toolbox: Toolbox | None = None,
-        thinking_budget: int | None = None,
+        overtime: range = range(0),
     ) -> None:
+        """`overtime` holds the reply lengths, in tokens, at which open thinking is over budget."""
         self._tokenizer = tokenizer
         self._silent = stop_tokens | (tokenizer.control_tokens if tokenizer else frozenset())
         if tokenizer and toolbox:
@@ -46,7 +47,7 @@ class ReplyDecoder:
         # A model may call a tool without closing its thinking, so both are searched.
         self._parsers = [CallParser(toolbox, kind) for kind in _KINDS] if toolbox else []
         self._single_call = bool(toolbox and not toolbox.parallel)
-        self._budget = thinking_budget
+        self._overtime = overtime
         self._characters = 0
         self._tokens = 0
         self.thinking_tokens = 0
@@ -69,7 +70,7 @@ class ReplyDecoder:
         offsets: list[int] = []
         for token in tokens:
             if self._splitter.thinking and not (self._parsers and self._parsers[0].begun_calls):
-                if self._tokens == self._budget:
+                if self._tokens in self._overtime:
                     self.over_budget = True
                     return Piece(join_parts(parts), offsets)
                 self.thinking_tokens = self._tokens + 1

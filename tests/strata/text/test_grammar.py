@@ -8,8 +8,9 @@ from strata.server.request import Request, ServedModel
 from strata.text.chat import Chat, ToolChoice, Turn
 from strata.text.errors import RequestError
 from strata.text.grammar import meets_grammar
+from strata.text.model import text_model_from_folder
 from strata.text.tools import Tool
-from tests.support.text import VOCAB
+from tests.support.text import VOCAB, write_text_files
 from tests.support.tools import EDIT, spell, tool_model
 
 TOOLS = [Tool("edit", parameters=EDIT), Tool("ping")]
@@ -87,3 +88,16 @@ def test_thinking_comes_first_and_is_free(judge):
 def test_a_schema_that_cannot_be_enforced_is_refused(judge, schema, cause):
     with pytest.raises(RequestError, match=cause):
         judge(schema=schema)
+
+
+def test_markers_of_several_tokens_and_thinking_that_the_model_opens(tmp_path):
+    (write_text_files(tmp_path) / "chat_template.jinja").write_text("{# <tool_call></think> #}a")
+    model = ServedModel("m", text_model_from_folder(tmp_path), VOCAB, 99, {})
+    (choice,) = model.prepare(Request(prompts=[Chat([], tools=[Tool("f", None, NUMBER, True)])]))
+    good, bad = (spell(("f", {"a": value}), style="json") for value in (1, "b"))
+    replies = ["a <tool", f"a\n{good}", f"<think>a</think>\n\n{good}", f"a\n{bad}"]
+    verdicts = [
+        meets_grammar(choice.grammar.reply, model.grammar_tokenizer, tokens)
+        for tokens in map(model.text.tokenizer.encode, replies)
+    ]
+    assert verdicts == [True, True, True, False]
