@@ -33,11 +33,11 @@ class Routes:
 
 def balanced_share(link_bytes_per_second: float, cpu_bytes_per_second: float) -> float:
     """Return the share that ends both routes together. A layer misses only an expert or two, so a
-    route that is far slower than the other would only hold it up.
+    route that is under half as fast as the other would only hold it up.
     """
     link = link_bytes_per_second * _KERNEL_SHARE
     share = link / (link + cpu_bytes_per_second)
-    return 0.0 if share < 0.2 else 1.0 if share > 0.8 else round(share, 2)
+    return 0.0 if share < 1 / 3 else 1.0 if share > 2 / 3 else round(share, 2)
 
 
 def choose_routes(
