@@ -81,3 +81,19 @@ def test_real_shapes(gpu_kernels, tmp_path, preset, kv_int8):
     )
     path.unlink()
     check(twins)
+
+
+SMOLLM2 = {"hidden_size": 960, "num_attention_heads": 15, "num_key_value_heads": 5}
+SMOLLM2 |= {"intermediate_size": 2560, "vocab_size": 49152}
+GRANITE = {"hidden_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 8}
+GRANITE |= {"intermediate_size": 512, "num_local_experts": 32, "num_experts_per_tok": 8}
+GRANITE |= {"vocab_size": 49155}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "shapes"), [("llama", SMOLLM2), ("granitemoe", GRANITE)])
+def test_shapes_of_the_small_real_models(gpu_kernels, tmp_path, family, shapes):
+    folder = write_random_checkpoint(tmp_path, family, num_hidden_layers=1, **shapes)
+    twins = Twins(gpu_kernels)
+    exercise(Pipeline(folder, kernels=twins, exact=False, slots=2, context=512), 300)
+    check(twins)
