@@ -12,7 +12,7 @@ pytestmark = pytest.mark.timeout(60)
 
 @pytest.mark.parametrize("values", [3, 10_240, 1 << 20])
 def test_windows_wait_for_their_receiver_and_arrive_whole(values):
-    segment = Segment(slot=0, start=2, tokens=[5], settled=3, pages=[0], positions=[(1, 2, 3)])
+    segment = Segment(slot=0, start=2, tokens=[5], settled=3, pages=[0])
     rows = np.arange(values, dtype=np.float32)[None]
     with (
         tempfile.TemporaryDirectory(dir="/tmp") as folder,

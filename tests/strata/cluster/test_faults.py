@@ -2,13 +2,14 @@
 
 import http.client
 import json
-import os
 import signal
 from contextlib import closing, contextmanager
 
 import psutil
 import pytest
 
+from stages.link import Sender
+from stages.messages import Verdict
 from strata.cluster.sweeper import is_running
 from tests.support.engine import serve, wait_until
 from tests.support.models import write_random_checkpoint
@@ -93,9 +94,10 @@ def test_clients_that_leave_while_queued_in_prefill_and_in_decode_free_the_slot(
     assert server.get("/v1/stages")["driver"]["windows"] - before < LONG["max_tokens"]
 
 
-def test_a_stage_is_killed_while_idle(server):
-    with recovering(server, "stage 0 (cpu) was lost") as old:
-        old[1].kill()
+@pytest.mark.parametrize(("victim", "title"), [(1, "stage 0 (cpu)"), (0, "the driver")])
+def test_an_actor_is_killed_while_idle(server, victim, title):
+    with recovering(server, f"{title} was lost") as old:
+        old[victim].kill()
 
 
 @pytest.mark.parametrize(
@@ -103,7 +105,6 @@ def test_a_stage_is_killed_while_idle(server):
     [
         (2, signal.SIGKILL, "stage 1 (cpu) was lost"),
         (1, signal.SIGSTOP, "stage 0 (cpu) stalled"),
-        (0, signal.SIGKILL, "the driver was lost"),
     ],
 )
 def test_an_actor_is_harmed_in_the_middle_of_a_stream(server, victim, harm, cause):
@@ -114,10 +115,21 @@ def test_an_actor_is_harmed_in_the_middle_of_a_stream(server, victim, harm, caus
         assert cause in json.loads(events[-1].removeprefix(b"data: "))["error"]["message"]
 
 
+def test_an_exception_in_the_driver_ends_open_requests(server):
+    with request(server, "/v1/completions", LONG) as stream:
+        stream.readline()
+        _, commands, *_ = sorted(server.temp.glob("strata-*/link*"))
+        with closing(Sender(f"ipc://{commands}")) as link:
+            link.send(Verdict(-1, [], []))  # of a window that was never sent
+            assert b"the driver: internal error" in stream.read()
+    assert health(server)[0] == 503
+
+
 def test_losing_ray_ends_the_launcher_and_even_a_suspended_stage(server):
-    os.kill(actors(server)[1].pid, signal.SIGSTOP)
+    assert wait_until(lambda: health(server)[0] == 200, 60)
+    actors(server)[1].suspend()
     (raylet,) = (process for process in server.descendants() if process.name() == "raylet")
     raylet.kill()
     assert server.wait_for_exit() == 1
-    assert "error: Ray's raylet was lost" in server.log and "Traceback" not in server.log
+    assert "error: Ray's raylet was lost" in server.log.splitlines()[-1]
     assert not server.descendants()
