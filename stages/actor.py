@@ -105,6 +105,7 @@ class StageActor:
         self._runner: Runner | None = None
         self._progress: dict[str, tuple[int, int]] = {}
         self._counters = Counters()
+        self._failure: StrataError | None = None
 
     def open(self, device: str) -> probe.Hardware:
         return self._on_device_thread(probe.open_device, device)
@@ -117,7 +118,11 @@ class StageActor:
         self._on_device_thread(self._load, plan, allowed_bytes)
 
     def run(self, route: Route) -> None:
-        self._on_device_thread(run_windows, self._runner, route, self._counters)
+        try:
+            self._on_device_thread(run_windows, self._runner, route, self._counters)
+        except StrataError as error:
+            self._failure = error
+            raise
 
     def progress(self) -> dict[str, tuple[int, int]]:
         """Return how much is done and the total, for each phase of loading that has begun."""
@@ -125,6 +130,8 @@ class StageActor:
 
     def pulse(self) -> int:
         """Return the windows finished. Unlike `describe`, this never waits for the device."""
+        if self._failure:
+            raise self._failure
         return self._counters.windows
 
     def describe(self) -> dict[str, Any]:

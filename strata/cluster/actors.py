@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from stages.errors import StrataError
-from strata.cluster.errors import EngineError
+from strata.cluster.errors import DroppedCallError, EngineError
 from strata.cluster.local_ray import actor_last_words
 
 _POLL_SECONDS = 0.1
@@ -80,12 +80,14 @@ class Actor:
             return {"pid": self.pid, "error": str(error)}
 
     def _explain(self, error: BaseException) -> StrataError:
-        from ray.exceptions import RayTaskError
+        from ray.exceptions import ActorUnavailableError, RayTaskError
 
         if isinstance(error, RayTaskError):
             if isinstance(error.cause, StrataError):
                 return type(error.cause)(f"{self.title}: {error.cause}")
             return EngineError(f"{self.title}: internal error\n{error}")
+        if isinstance(error, ActorUnavailableError) and self.holds_memory():
+            return DroppedCallError(f"{self.title} could not be reached")
         if self.pid is None:
             return EngineError(f"{self.title} could not start: {error}")
         lost = f"{self.title} was lost: process {self.pid} crashed or was killed"

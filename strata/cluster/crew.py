@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 
 from stages.actor import StageActor
@@ -13,6 +14,7 @@ from stages.messages import StagePlan
 from strata.cluster import devices
 from strata.cluster.actors import Actor, gather, kill
 from strata.cluster.client import DriverClient
+from strata.cluster.errors import DroppedCallError
 from strata.cluster.local_ray import LocalRay
 from strata.cluster.plan import Plan
 from strata.driver.actor import DriverActor
@@ -68,7 +70,12 @@ class Crew:
         ring, *routes = (Route(*ends, spin) for ends in itertools.pairwise([*inbound, inbound[0]]))
         loops = [stage.call("run", route) for stage, route in zip(self.stages, routes, strict=True)]
         for loop in (*loops, self.driver.call("run", plan.capacity, plan.policy, ring, outputs)):
-            loop.add_done_callback(lambda ended: self.client.fail(str(ended.exception())))
+            loop.add_done_callback(self._on_loop_ended)
+
+    def _on_loop_ended(self, call: Future[None]) -> None:
+        # The loop outlives a dropped call, and the actor's pulse tells when it does end.
+        if not isinstance(error := call.exception(), DroppedCallError):
+            self.client.fail(str(error))
 
     def dismiss(self, on_wait: Callable[[], None]) -> None:
         """End open jobs, kill the actors, and wait until they hold no memory."""

@@ -33,6 +33,9 @@ _SETTINGS = {
     "RAY_EXPERIMENTAL_NOSET_HIP_VISIBLE_DEVICES": "1",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # would copy the working directory under `uv run`
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # would answer SIGTERM with a stack dump
+    # Ctrl-Z does not suspend the actors, whose pings would go unanswered and end their calls.
+    "RAY_grpc_keepalive_time_ms": str(2**31 - 1),
+    "RAY_grpc_client_keepalive_time_ms": str(2**31 - 1),
     "RAY_worker_niceness": "0",  # by default actors give way to every other program
     "RAY_memory_monitor_refresh_ms": "0",  # would kill a stage that fills RAM as planned
     "RAY_enable_metrics_collection": "0",

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from typing import Any, Protocol
 
 from stages.messages import StagePlan
+from strata.cluster.errors import DroppedCallError
 
 SILENCE_SECONDS = 10  # for a process to answer a call that does no work
 FAST_WINDOW_SECONDS = 60
@@ -49,8 +50,12 @@ class Watch:
             return None
         self._silent_seconds += seconds
         self._stuck_seconds += seconds
-        for actor, pulse in zip(self._actors, self._pulses, strict=False):
-            if not pulse.done():
+        for index, pulse in enumerate(self._pulses):
+            actor = self._actors[index]
+            answered = pulse.done()
+            if answered and isinstance(pulse.exception(), DroppedCallError):
+                answered, self._pulses[index] = False, actor.call("pulse")
+            if not answered:
                 if self._silent_seconds < SILENCE_SECONDS:
                     return None
                 return f"{actor.title} stalled: it has not answered for {SILENCE_SECONDS} s"

@@ -19,12 +19,15 @@ class DriverActor:
     def __init__(self) -> None:
         self._scheduler: Scheduler | None = None
         self._listening = True
+        self._failure: Exception | None = None
 
     def describe(self) -> dict[str, Any]:
         return {"pid": os.getpid(), **(self._scheduler.describe() if self._scheduler else {})}
 
     def pulse(self) -> tuple[int, bool]:
         """Return the windows sent, and whether there is work that is not done."""
+        if self._failure:
+            raise self._failure
         if not self._scheduler:
             return 0, False
         account = self._scheduler.describe()
@@ -33,6 +36,13 @@ class DriverActor:
         return account["windows"], has_jobs or in_flight or not self._listening
 
     def run(self, capacity: Capacity, policy: Policy, route: Route, outputs_address: str) -> None:
+        try:
+            self._loop(capacity, policy, route, outputs_address)
+        except Exception as error:
+            self._failure = error
+            raise
+
+    def _loop(self, capacity: Capacity, policy: Policy, route: Route, outputs_address: str) -> None:
         """The front end and the last stage share one inbound link, so there is nothing to poll."""
         scheduler = self._scheduler = Scheduler(capacity, policy)
         inbound: Receiver[Job | Cancel | Verdict] = Receiver(route.inbound, Job | Cancel | Verdict)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 import pytest
 
 from stages.messages import Capacity, ExpertPlan, StagePlan
+from strata.cluster.errors import DroppedCallError, EngineError
 from strata.cluster.watch import Watch, window_limit_seconds
 
 SILENT = object()
@@ -18,7 +19,9 @@ class Fake:
     def call(self, method):
         self.calls += 1
         answer = Future()
-        if self.pulse is not SILENT:
+        if isinstance(self.pulse, Exception):
+            answer.set_exception(self.pulse)
+        elif self.pulse is not SILENT:
             answer.set_result(self.pulse)
         return answer
 
@@ -33,6 +36,7 @@ def watched(*pulses):
     ("pulses", "culprit", "limit"),
     [
         ([(5, False), 5, SILENT], "stage 1", 10),
+        ([(5, False), DroppedCallError(), 5], "stage 0", 10),
         ([SILENT, 5, 5], "the driver", 10),
         ([(5, True), 3, 3], "stage 0", 60),
         ([(5, True), 5, 4], "stage 1", 1800),
@@ -52,6 +56,15 @@ def test_idleness_and_a_prompt_that_advances_are_no_stalls():
     for finished in range(5, 10):
         driver.pulse, first.pulse, last.pulse = (finished + 1, True), finished, finished
         assert not any(watch.check(1, 0) for _ in range(59))
+
+
+def test_a_dropped_call_is_made_again_and_any_other_error_is_a_failure():
+    watch, (_, first, _) = watched((5, False), DroppedCallError(), 5)
+    assert not any(watch.check(1, 0) for _ in range(5))
+    first.pulse = 5
+    assert not any(watch.check(1, 0) for _ in range(50))
+    first.pulse = EngineError("stage 0 was lost")
+    assert [watch.check(1, 0), watch.check(1, 0)] == [None, "stage 0 was lost"]
 
 
 def test_actors_are_left_alone_while_tokens_flow():
