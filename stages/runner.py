@@ -68,6 +68,8 @@ class Runner:
         layers = range(plan.first_layer, plan.end_layer + bool(model.mtp))
         self._stores = Stores(spec, layers, capacity, device, plan.exact)
         self._slots = Slots(with_scratch(capacity), spec.vocab, device)
+        if capacity.slots > 1:  # or idle draft steps would write to a conversation's page
+            self._slots.map_pages(capacity.slots, 0, [capacity.pages])
         self._saved_folded: dict[int, int] = {}  # by checkpoint
         self._staging = Staging(spec, capacity, self._slots, model.ngrams)
         self._sampler = Sampler(kernels, spec.vocab, capacity) if is_last else None

@@ -33,9 +33,10 @@ def warm_up_windows(capacity: Capacity, *, full_size: bool) -> list[Window]:
     windows = [[segment(0, rows, 1)] for rows in prompts]
     step = min(capacity.unsettled_rows + 1, capacity.step_rows, STEP_ROWS, room)
     if full_size and capacity.slots > 1:
-        for rows in sorted({1, step}):
-            slots = min(capacity.slots, capacity.step_rows // rows)
-            windows.append([segment(slot, rows, rows) for slot in range(slots)])
+        for most in sorted({1, step}):
+            total = min(capacity.slots * most, capacity.step_rows)
+            sizes = [min(most, total - first) for first in range(0, total, most)]
+            windows.append([segment(slot, rows, rows) for slot, rows in enumerate(sizes)])
     steps = range(1, step + 1) if full_size else sorted({1, min(step, 2)})
     windows += [[segment(0, rows, rows)] for rows in steps]
     return [Window(0, segments) for segments in windows]

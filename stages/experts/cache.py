@@ -23,7 +23,7 @@ from stages.experts.arena import COURIER_LANES, STACKS, Arena, courier_bytes, ex
 from stages.experts.courier import Courier
 from stages.experts.host import HostExperts, pin_all
 from stages.experts.profile import Profile
-from stages.experts.routes import choose_routes
+from stages.experts.routes import SWAP_WINDOWS, choose_routes
 from stages.experts.swaps import Swap, Swapper
 from stages.experts.tables import Tables
 from stages.kernels.operands import CachedExperts, Demand, Transit, Work
@@ -78,8 +78,9 @@ class ExpertCache:
             self.nbytes += buffers.nbytes
         self._routes = choose_routes(plan, self._hosts, spec, kernels, threads)
         self._swapper = None
-        if self._routes.pcie_share == 0 and self._routes.adapt_every:
-            self._swapper = Swapper(tables.scores, tables.homes, tables.filled, self._carry)
+        if self._routes.pcie_share == 0:
+            parts = tables.scores, tables.homes, tables.filled, self._carry
+            self._swapper = Swapper(*parts, frozen=not self._routes.adapt_every)
         self._profile = None
         if plan.profile_folder:
             self._profile = Profile(Path(plan.profile_folder), self._numbers, spec.moe.experts)
@@ -109,7 +110,8 @@ class ExpertCache:
         with self._routes.pool or nullcontext():
             yield
         self._windows += 1
-        if swapper and self._started and rows <= STEP_ROWS and self._windows % every == 0:
+        is_due = self._windows % (every or SWAP_WINDOWS) == 0
+        if swapper and self._started and rows <= STEP_ROWS and is_due:
             swapper.start()
             swapper.finish(wait=not self._plan.adapt_async)
         if self._profile and every and time.monotonic() > self._save_at:

@@ -16,7 +16,7 @@ from stages.messages import ExpertPlan
 from stages.weights.spec import ModelSpec
 
 _KERNEL_SHARE = 0.8  # of the copy engine's rate, that a kernel reading RAM reaches
-_SWAP_WINDOWS = 8  # a round of swaps costs the host a fraction of a millisecond
+SWAP_WINDOWS = 8  # a round of swaps costs the host a fraction of a millisecond
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def choose_routes(
         share = balanced_share(link, cpu)
     every = plan.adapt_every
     if every is None:
-        every = 1 if share else _SWAP_WINDOWS
+        every = 1 if share else SWAP_WINDOWS
     return Routes(share, every, pool if share < 1 else None, link, cpu)
 
 

@@ -44,8 +44,16 @@ class Swapper:
     """A slot counts as empty while it is being filled, so windows go on meanwhile."""
 
     def __init__(
-        self, scores: Tensor, homes: Tensor, filled: Tensor, carry: Callable[[Sequence[Swap]], None]
+        self,
+        scores: Tensor,
+        homes: Tensor,
+        filled: Tensor,
+        carry: Callable[[Sequence[Swap]], None],
+        *,
+        frozen: bool,
     ) -> None:
+        """If `frozen`, it only brings back the experts whose slots a prompt has borrowed."""
+        self._frozen = frozen
         self._scores, self._homes, self._filled = scores, homes, filled
         self._carry = torch.inference_mode()(carry)
         self._thread = ThreadPoolExecutor(1, "swaps")
@@ -57,6 +65,8 @@ class Swapper:
         if self._round:
             return
         scores, homes, filled = (t.cpu().numpy() for t in (self._scores, self._homes, self._filled))
+        if self._frozen:
+            scores = np.where(homes < 0, -np.inf, scores)
         if swaps := choose_swaps(scores, homes, filled):
             self._homes.copy_(torch.from_numpy(homes))
             self._filled.copy_(torch.from_numpy(filled))

@@ -43,7 +43,7 @@ class Slots:
         end = len(admission.prefix)
         self._images[slot] = admission.images
         self._record(slot, 0, admission.prefix, end)
-        self._map_pages(slot, 0, admission.prefix_pages)
+        self.map_pages(slot, 0, admission.prefix_pages)
         # Without recurrent state no checkpoint is loaded, and the count is another request's.
         self.folded[slot] = min(self.folded[slot], end)
 
@@ -55,7 +55,7 @@ class Slots:
         assert folded <= segment.settled <= end <= segment.settled + self._capacity.unsettled_rows
         self.folded[slot] = segment.settled
         self._record(slot, start, segment.tokens, end + segment.drafts)
-        self._map_pages(slot, start // PAGE_TOKENS, segment.pages)
+        self.map_pages(slot, start // PAGE_TOKENS, segment.pages)
         return Span(slot, start, first_row, end - start, folded, segment.settled)
 
     def tokens_with_history(self, span: Span, history: int, padding: int) -> NDArray[np.int64]:
@@ -76,7 +76,7 @@ class Slots:
         rotary = self.rotary_positions[slot, start:rotary_end]
         rotary[:] = rotary_positions(np.arange(start, start + len(rotary)), self._images[slot])
 
-    def _map_pages(self, slot: int, first: int, pages: list[int]) -> None:
+    def map_pages(self, slot: int, first: int, pages: list[int]) -> None:
         entries = slot, slice(first, first + len(pages))
         if self.pages[entries].tolist() != pages:
             self.pages[entries] = pages

@@ -118,7 +118,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         tuple[int, ...] | Auto,
         Flag(Split(), "First layer of each later stage. auto: from free memory and speed."),
     ] = AUTO
-    max_context: Annotated[int | Auto, Flag(Whole(2, auto=True), "Longest sequence.")] = AUTO
+    max_context: Annotated[int | Auto, Flag(Whole(16, auto=True), "Longest sequence.")] = AUTO
     prefill: Annotated[int | Auto, Flag(Whole(1, auto=True), "Prompt chunk in tokens.")] = AUTO
     dtype: Annotated[
         str,

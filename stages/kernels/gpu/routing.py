@@ -69,7 +69,8 @@ def _swiglu(
     PDL: tl.constexpr,
 ) -> None:
     await_inputs(PDL)
-    _activate(projected + tl.program_id(0) * STRIDE, out, tl.program_id(1), 1.0, WIDTH)
+    row = tl.program_id(0).to(tl.int64)
+    _activate(projected + row * STRIDE, out, tl.program_id(1), 1.0, WIDTH)
 
 
 def swiglu(launch: Launcher, projected: Tensor) -> Operand:

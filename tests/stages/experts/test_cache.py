@@ -17,7 +17,7 @@ from stages.experts.host import HostExperts
 from stages.experts.pool import CpuPool
 from stages.experts.profile import Profile
 from stages.experts.routes import balanced_share
-from stages.experts.swaps import Swap, choose_swaps
+from stages.experts.swaps import Swap, Swapper, choose_swaps
 from stages.experts.tables import Tables
 from stages.kernels.operands import Demand, MlpWeights, MoeWeights, Transit
 from stages.kernels.reference import Kernels
@@ -170,6 +170,15 @@ def test_swaps_fill_empty_slots_first_and_need_a_clear_gain():
     filled = np.array([[0, 1, 0, 0, 1], [1, 1, 0, 0, 0]])
     assert choose_swaps(scores, homes, filled) == [Swap(0, 0, 20, 2), Swap(0, 3, 10, 1)]
     assert homes[0].tolist() == [20, -1, -1, 10, 30] and filled[0].tolist() == [0, 0, 0, 0, 1]
+
+
+def test_a_frozen_cache_only_gets_back_what_was_borrowed():
+    scores, homes = torch.tensor([[9.0, 0.0, 0.5]]), torch.tensor([[-1, 10, 20]])
+    filled, carried = torch.tensor([[0, 0, 1]]), []
+    swapper = Swapper(scores, homes, filled, carried.extend, frozen=True)
+    swapper.start()
+    swapper.finish(wait=True)
+    assert carried == [Swap(0, 1, 10, 1)] and filled.tolist() == [[0, 1, 1]]
 
 
 @pytest.mark.parametrize(("link", "share"), [(55e9, 0.52), (6.5e9, 0), (400e9, 1)])
