@@ -28,7 +28,7 @@ from stages.errors import StrataError
 from stages.experts.arena import STACKS, Arena, expert_offsets
 from stages.experts.cache import row_decay
 from stages.experts.host import HostExperts
-from stages.experts.routes import _SWAP_WINDOWS
+from stages.experts.routes import SWAP_WINDOWS
 from stages.experts.swaps import Swapper
 from stages.experts.tables import Tables
 from stages.kernels.cpu import CpuKernels
@@ -171,14 +171,14 @@ class Replay:
     def swapping(self, slots: int) -> tuple[int, int]:
         """Return the hits and swaps at a share of 0. A swap leaves its slot empty for a window."""
         _, tables = self._warm(slots)
-        swapper = Swapper(tables.scores, tables.homes, tables.filled, carry=lambda _: None)
+        swapper = Swapper(tables.scores, tables.homes, tables.filled, lambda _: None, frozen=False)
         # Windows only keep score here, which one call does for all layers.
         layers, hits = replace(tables.layers[0], scores=tables.scores), 0
         for windows, counts in enumerate(self._tested, 1):
             hits += int((counts * tables.filled).sum())
             self._kernels.assign(layers, Demand(None, counts, self._decay, 1.0), None)
             swapper.finish(wait=True)
-            if windows % _SWAP_WINDOWS == 0:
+            if windows % SWAP_WINDOWS == 0:
                 swapper.start()
         return hits, swapper.count
 
