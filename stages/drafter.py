@@ -18,7 +18,7 @@ from stages.messages import Capacity, Draft, Segment
 from stages.models.mtp import MtpBlock
 from stages.sampling import Sampler
 from stages.state.layers import LayerState
-from stages.state.sizes import most_outputs
+from stages.state.sizes import most_outputs, next_power
 from stages.state.slots import Slots
 from stages.weights.spec import ModelSpec
 
@@ -98,7 +98,7 @@ class Drafter:
                 for position in range(start, start + steps - len(idle)):
                     spans.append(Span(segment.slot, position, index, 1, *[segment.settled] * 2))
                 spans += idle
-        plan = Round(len(segments), steps, 1 << (len(spans) - 1).bit_length())
+        plan = Round(len(segments), steps, next_power(len(spans)))
         arrays, table = self._buffer.layout(_table_shape(plan)).arrays, np.array(spans)
         arrays["span_table"][: len(table)] = table
         self._buffer.place_rows(arrays, table[:, 0], table[:, 1])

@@ -9,7 +9,7 @@ import numpy as np
 from stages.batch import TILE_ROWS, Batch, Shape, Span
 from stages.batch_buffer import BatchBuffer
 from stages.messages import STEP_ROWS, Capacity, Segment
-from stages.state.sizes import most_rows, padded_rows
+from stages.state.sizes import most_rows, next_power, padded_rows
 from stages.state.slots import Slots
 from stages.weights.ngrams import NgramTable
 from stages.weights.spec import ModelSpec
@@ -48,7 +48,7 @@ class Staging:
                 output_rows += range(len(tokens) - segment.outputs, len(tokens))
         chunked = any(span.rows > STEP_ROWS for span in spans)
         assert not chunked or all(span.settled == span.end for span in spans)
-        empty = [Span(0, 0, 0, 0, 0, 0)] * (_next_power(len(spans)) - len(spans) if pad else 0)
+        empty = [Span(0, 0, 0, 0, 0, 0)] * (next_power(len(spans)) - len(spans) if pad else 0)
         table = np.array(spans + empty)
         tiles = [
             (index, row)
@@ -82,7 +82,3 @@ class Staging:
             slot=slot, start=0, tokens=[0] * spare, settled=spare, pages=[page], outputs=spare
         )
         return [filler] if spare else []
-
-
-def _next_power(count: int) -> int:
-    return 1 << (count - 1).bit_length()

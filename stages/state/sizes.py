@@ -38,6 +38,10 @@ def padded_rows(rows: int) -> int:
     return -(-rows // multiple) * multiple
 
 
+def next_power(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
 def most_rows(capacity: Capacity) -> int:
     return max(capacity.window_rows, padded_rows(capacity.step_rows))
 
