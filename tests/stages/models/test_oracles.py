@@ -54,6 +54,16 @@ def test_every_family_follows_transformers(random_checkpoint, kernels, family):
         assert_agree(samples, expected[prompt - 1 : prompt + 5])
 
 
+def test_pitfall_8_a_short_prompt_or_last_chunk_is_no_decode_step(random_checkpoint):
+    folder, chunk = random_checkpoint("qwen4_exp"), 24
+    tokens = np.random.default_rng(2).integers(VOCAB, size=40).tolist()
+    expected, pipeline = transformers_logprobs(folder, tokens), Pipeline(folder, (2,), drafts=3)
+    for prompt in [*range(1, 10), *range(chunk + 1, chunk + 10)]:
+        samples = pipeline.follow(tokens[:prompt], tokens[prompt : prompt + 3], chunk)
+        assert_agree(samples, expected[prompt - 1 : prompt + 2])
+        pipeline.follow(tokens[::-1], [0])
+
+
 @pytest.mark.parametrize("family", ["qwen4_exp", "qwen3_5_moe"])
 def test_wrong_guesses_and_other_slots_leave_no_trace(random_checkpoint, kernels, family):
     folder, rng = random_checkpoint(family), np.random.default_rng(1)
