@@ -1,8 +1,8 @@
 """One-way links between processes, which keep Ray off the path of a window.
 
 A message is a msgpack frame, followed by a frame of raw bytes where it has a payload. An address is
-any that ZeroMQ takes. The receiver binds it, and what is sent before then waits at the sender.
-Several senders may share one receiver.
+a socket in a private folder, or a `Gate` between nodes. The receiver binds it, and what is sent
+before then waits at the sender. Several senders may share one receiver.
 """
 
 from __future__ import annotations
@@ -13,6 +13,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 import zmq
+
+from stages.gate import Gate, Guard, LinkError, dial
 
 T = TypeVar("T")
 
@@ -28,13 +30,13 @@ _MORE, _EVENTS, _READABLE = int(zmq.SNDMORE), int(zmq.EVENTS), int(zmq.POLLIN)
 class Route(NamedTuple):
     """An actor's place in the ring of driver and stages."""
 
-    inbound: str
-    outbound: str
+    inbound: str | Gate
+    outbound: str | Gate
     spin: bool  # whether it may spend a core on polling while work is in flight
 
 
-def _open_socket(kind: int) -> zmq.Socket[bytes]:
-    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
+def _open_socket(kind: int, context: zmq.Context[Any] | None = None) -> zmq.Socket[bytes]:
+    socket: zmq.Socket[bytes] = (context or zmq.Context.instance()).socket(kind)
     socket.linger = 0
     socket.hwm = 0  # a send never blocks; the scheduler bounds what is in flight
     socket.reconnect_ivl = 10  # milliseconds
@@ -42,9 +44,16 @@ def _open_socket(kind: int) -> zmq.Socket[bytes]:
 
 
 class Sender:
-    def __init__(self, address: str) -> None:
+    """`on_lost` is called from another thread, once, if a link to a gate fails."""
+
+    def __init__(
+        self, address: str | Gate, on_lost: Callable[[LinkError], None] = lambda _: None
+    ) -> None:
         self._socket = _open_socket(zmq.PUSH)
-        self._socket.connect(address)
+        if isinstance(address, Gate):
+            dial(self._socket, address, on_lost)
+        else:
+            self._socket.connect(address)
         self._encode = msgspec.msgpack.Encoder().encode
         self._shared: zmq.MessageTracker | None = None
 
@@ -68,9 +77,12 @@ class Sender:
 
 
 class Receiver(Generic[T]):
-    def __init__(self, address: str, message_type: Any) -> None:
-        self._socket = _open_socket(zmq.PULL)
-        self._socket.bind(address)
+    def __init__(self, address: str | Gate, message_type: Any) -> None:
+        self._guard = Guard(address) if isinstance(address, Gate) else None
+        self._socket = _open_socket(zmq.PULL, self._guard.context if self._guard else None)
+        self._socket.bind(address.local if isinstance(address, Gate) else address)
+        if self._guard:
+            self._guard.open(self._socket)
         self._decode: Callable[[bytes], T] = msgspec.msgpack.Decoder(message_type).decode
 
     def fileno(self) -> int:
@@ -96,3 +108,5 @@ class Receiver(Generic[T]):
 
     def close(self) -> None:
         self._socket.close()
+        if self._guard:
+            self._guard.close()
