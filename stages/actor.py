@@ -6,13 +6,15 @@ Importing this does not import torch, which must first see the environment that 
 from __future__ import annotations
 
 import gc
+import math
 import os
 import socket
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
     from stages.runner import Runner
 
 T = TypeVar("T")
+
+_LOAD_SECONDS = 2.0  # work this long ago weighs 1/e in the busy share
 
 
 class Counters(msgspec.Struct):
@@ -49,6 +53,20 @@ class Counters(msgspec.Struct):
             self.decode_seconds += seconds
 
 
+class Load:
+    """The share of the recent past that was spent on windows, the one in hand included."""
+
+    def __init__(self) -> None:
+        self._state = 0.0, 0.0, False  # one value, since another thread reads it
+
+    def turn(self, now: float, *, busy: bool) -> None:
+        self._state = self.share(now), now, busy
+
+    def share(self, now: float) -> float:
+        share, since, busy = self._state
+        return busy + (share - busy) * math.exp(min(since - now, 0) / _LOAD_SECONDS)
+
+
 def _without_pixels(segment: Segment) -> Segment:
     if not (segment.admission and segment.admission.images):
         return segment
@@ -56,7 +74,7 @@ def _without_pixels(segment: Segment) -> Segment:
     return replace(segment, admission=replace(segment.admission, images=images))
 
 
-def run_windows(runner: Runner, route: Route, counters: Counters) -> None:
+def run_windows(runner: Runner, route: Route, counters: Counters, load: Load) -> None:
     """Pass windows on to the next stage, or answer them if this is the last. Never returns."""
     inbound: Receiver[Window] = Receiver(route.inbound, Window)
     outbound = Sender(route.outbound)
@@ -65,16 +83,18 @@ def run_windows(runner: Runner, route: Route, counters: Counters) -> None:
         residuals = inbound.receive_payload() if window.stage_seconds else None
         outbound.release_payload()  # the runner is about to overwrite it
         start = time.perf_counter()
+        load.turn(start, busy=True)
         result = runner.run(window, residuals)
         seconds = time.perf_counter() - start
-        stage_seconds = [*window.stage_seconds, seconds]
+        starts, times = [*window.stage_starts, start], [*window.stage_seconds, seconds]
         if isinstance(result, Verdict):
-            outbound.send(replace(result, stage_seconds=stage_seconds))
+            outbound.send(replace(result, stage_starts=starts, stage_seconds=times))
         else:
             segments = list(map(_without_pixels, window.segments))
-            onward = replace(window, segments=segments, stage_seconds=stage_seconds)
+            onward = replace(window, segments=segments, stage_starts=starts, stage_seconds=times)
             outbound.send(onward, result.ravel().data)
         counters.count(window, seconds)
+        load.turn(start + seconds, busy=False)
 
 
 def portable_error(error: Exception) -> StrataError:
@@ -104,7 +124,8 @@ class StageActor:
         self._device_thread = ThreadPoolExecutor(1, "device")
         self._runner: Runner | None = None
         self._progress: dict[str, tuple[int, int]] = {}
-        self._counters = Counters()
+        self._counters, self._busy = Counters(), Load()
+        self._beside_windows: Callable[[], AbstractContextManager[Any]] = nullcontext
         self._failure: StrataError | None = None
 
     def open(self, device: str) -> probe.Hardware:
@@ -119,7 +140,7 @@ class StageActor:
 
     def run(self, route: Route) -> None:
         try:
-            self._on_device_thread(run_windows, self._runner, route, self._counters)
+            self._on_device_thread(run_windows, self._runner, route, self._counters, self._busy)
         except StrataError as error:
             self._failure = error
             raise
@@ -129,14 +150,17 @@ class StageActor:
         return dict(self._progress)
 
     def pulse(self) -> int:
-        """Return the windows finished. Unlike `describe`, this never waits for the device."""
+        """Return the windows finished. Unlike `describe`, this never touches the device."""
         if self._failure:
             raise self._failure
         return self._counters.windows
 
     def describe(self) -> dict[str, Any]:
+        with self._beside_windows():
+            account = self._runner.describe() if self._runner else {}
         return {
-            **(self._runner.describe() if self._runner else {}),
+            **account,
+            "busy_share": self._busy.share(time.perf_counter()),
             "pid": os.getpid(),
             "node": socket.gethostname(),
             **msgspec.structs.asdict(self._counters),
@@ -153,6 +177,8 @@ class StageActor:
         if plan.device.startswith("cuda"):
             _, total_bytes = torch.cuda.mem_get_info()
             torch.cuda.set_per_process_memory_fraction(allowed_bytes / total_bytes)
+            # On the windows' stream, a read of the expert counters would queue among their kernels.
+            self._beside_windows = partial(torch.cuda.stream, torch.cuda.Stream(plan.device))
         self._runner = Runner(plan, report)
         # A full collection walks all of torch's objects, which takes as long as many windows.
         gc.collect()

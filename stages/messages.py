@@ -133,6 +133,7 @@ class Window(Struct, frozen=True, tag=True):
     segments: list[Segment]
     stage_seconds: list[float] = []  # each stage appends the time that it took
     moves: list[Move] = []
+    stage_starts: list[float] = []  # and when it began, on its own clock
 
     @property
     def rows(self) -> int:
@@ -160,6 +161,7 @@ class Verdict(Struct, frozen=True, tag=True):
     samples: list[list[Sample]]
     stage_seconds: list[float]
     drafts: list[list[Draft]] = []  # for each segment; fewer than asked at the context's end
+    stage_starts: list[float] = []
 
 
 class Capacity(Struct, frozen=True, kw_only=True):

@@ -9,7 +9,7 @@ from typing import Any
 from stages.link import Receiver, Route, Sender
 from stages.messages import Capacity, Verdict
 from strata.driver.policy import Policy
-from strata.driver.protocol import Cancel, Job
+from strata.driver.protocol import Activity, Cancel, Job
 from strata.driver.scheduler import Scheduler
 
 
@@ -23,6 +23,9 @@ class DriverActor:
 
     def describe(self) -> dict[str, Any]:
         return {"pid": os.getpid(), **(self._scheduler.describe() if self._scheduler else {})}
+
+    def activity(self, run: str, after: int) -> Activity | None:
+        return self._scheduler.activity(run, after) if self._scheduler else None
 
     def pulse(self) -> tuple[int, bool]:
         """Return the windows sent, and whether there is work that is not done."""

@@ -41,3 +41,24 @@ class Output(Struct, frozen=True, kw_only=True, tag=True):
     accepted_tokens: int = 0
     guesses: int = 0
     held_guesses: int = 0
+
+
+class SlotUse(Struct, frozen=True):
+    slot: int
+    prompt_tokens: int
+    tokens: int  # of the prompt and the reply so far
+    computed_tokens: int  # those sent to the stages
+
+
+class Excerpt(Struct, frozen=True):
+    """Some windows of the driver's timeline."""
+
+    run: str  # tells this driver from the one before a restart, which counted its own windows
+    stages: int
+    now: float  # on the driver's clock
+    records: bytes  # of `timeline.record_type(stages)`
+
+
+class Activity(Struct, frozen=True):
+    slots: list[SlotUse]  # those in use
+    excerpt: Excerpt

@@ -18,9 +18,10 @@ from strata.driver.acceptance import score
 from strata.driver.costs import ChunkCosts, Timing, step_of
 from strata.driver.pages import pages_for
 from strata.driver.policy import Policy
-from strata.driver.protocol import Job, Output
+from strata.driver.protocol import Activity, Job, Output, SlotUse
 from strata.driver.roster import Roster
 from strata.driver.sequence import Check, Flight, Kind, Sequence
+from strata.driver.timeline import Timeline
 from strata.driver.windows import Composer
 
 _STALL_SECONDS = 0.33  # the longest that a stream should wait for a token while a prompt is read
@@ -44,7 +45,8 @@ class Scheduler:
         self._chunks_in_flight = 0
         self._step_seconds = 0.0  # what the latest window of steps took
         self._serial = self._chunk_serial = 0  # of the latest window, and the latest of prompts
-        self._prompt_windows = 0
+        self._prompt_windows = self._prompt_tokens = self._generated_tokens = 0
+        self._timeline = Timeline(policy.stages)
         self._windows_by_group = [0] * policy.groups
 
     @property
@@ -66,11 +68,22 @@ class Scheduler:
             "windows": self._serial,
             "prompt_windows": self._prompt_windows,
             "windows_by_group": self._windows_by_group.copy(),
+            "prompt_tokens": self._prompt_tokens,
+            "generated_tokens": self._generated_tokens,
             **asdict(roster.totals),
             "preemptions": roster.preemptions,
             "parked_checkpoints": cache.parked_checkpoints,
             "parked_pages": cache.parked_pages,
         }
+
+    def activity(self, run: str, after: int) -> Activity:
+        """Another thread may call this too. See `Timeline.read`."""
+        slots = [
+            SlotUse(each.slot, len(each.job.prompt), len(each.tokens), each.computed)
+            for each in self._roster.running.copy()
+        ]
+        held = [use for use in slots if use.slot >= 0]  # one may have left since the copy
+        return Activity(held, self._timeline.read(run, after, self._clock()))
 
     def add(self, job: Job) -> None:
         limit = min(len(job.prompt) + job.max_tokens, self._capacity.context_tokens)
@@ -102,12 +115,28 @@ class Scheduler:
         flight, now = self._flights.popleft(), self._clock()
         if flight.kind is Kind.PROMPT:
             self._chunks_in_flight -= 1
+            self._prompt_tokens += flight.rows
             self._learn_chunks(flight, verdict)
         elif self._policy.spec_rows:
             self._lessons.append((flight, verdict, now))
         if flight.kind is Kind.STEP:
             self._free_groups.append(flight.group)
             self._step_seconds = sum(verdict.stage_seconds)
+        totals = self._roster.totals
+        tokens = self._generated_tokens
+        drafted, accepted = totals.drafted_tokens, totals.accepted_tokens
+        outputs = self._hear(flight, verdict, now)
+        self._timeline.record(
+            flight,
+            verdict,
+            now,
+            self._generated_tokens - tokens,
+            totals.drafted_tokens - drafted,
+            totals.accepted_tokens - accepted,
+        )
+        return outputs
+
+    def _hear(self, flight: Flight, verdict: Verdict, now: float) -> list[Output]:
         outputs, drafts = [], verdict.drafts or [[]] * len(flight.checks)
         for check, samples, proposed in zip(flight.checks, verdict.samples, drafts, strict=True):
             if check.live:
@@ -192,8 +221,7 @@ class Scheduler:
         moves = self._roster.moves.copy()
         self._roster.moves.clear()
         flight.moved = bool(moves)
-        if not self._flights:
-            flight.alone_since = self._clock()
+        flight.sent_at, flight.alone = self._clock(), not self._flights
         self._flights.append(flight)
         return Window(self._serial, segments, moves=moves)
 
@@ -204,6 +232,7 @@ class Scheduler:
         del sequence.checks[0]
         samples, finish = _append(sequence, samples)
         sequence.computed = len(sequence.tokens) - 1
+        self._generated_tokens += len(samples)
         counts, totals = sequence.counts, self._roster.totals
         if drafted := segment.outputs - 1:
             counts.drafted_tokens += drafted
@@ -262,7 +291,7 @@ class Scheduler:
         prices.count(step, sum(map(len, verdict.samples)))
         prices.credit(flight.credits)
         if verdict.stage_seconds and not flight.moved:
-            latency = None if flight.alone_since is None else arrived_at - flight.alone_since
+            latency = arrived_at - flight.sent_at if flight.alone else None
             timing = Timing(
                 verdict.stage_seconds, latency, flight.kind is Kind.GUESS, flight.followed
             )

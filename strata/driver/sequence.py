@@ -119,7 +119,8 @@ class Flight:
     rows: int = 0
     draft_steps: int = 0
     moved: bool = False  # its time includes moves of state
-    alone_since: float | None = None  # when it was sent, if no other window was in flight
+    sent_at: float = 0.0
+    alone: bool = False  # no other window was in flight then
     credits: list[list[float]] = field(default_factory=list)  # of the drafts that it used up
     weighed: bool = False  # a guess behind it has been considered
     followed: bool = False  # and sent

@@ -55,9 +55,12 @@ class Simulation:
         while window := self.scheduler.schedule():
             verdict, at = self._answer(window), self.now
             seconds = verdict.stage_seconds or self._times.of(window, verdict, len(self._free_at))
+            starts = []
             for stage, busy in enumerate(seconds):
-                at = self._free_at[stage] = max(at + self._times.link, self._free_at[stage]) + busy
-            self._verdicts.append((at + self._times.link, replace(verdict, stage_seconds=seconds)))
+                starts.append(max(at + self._times.link, self._free_at[stage]))
+                at = self._free_at[stage] = starts[-1] + busy
+            timed = replace(verdict, stage_starts=starts, stage_seconds=seconds)
+            self._verdicts.append((at + self._times.link, timed))
         return bool(self._verdicts)
 
     def receive(self) -> list[Output]:

@@ -13,7 +13,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from stages.actor import Counters, run_windows
+from stages.actor import Counters, Load, run_windows
 from stages.link import Route
 from stages.messages import Capacity, Sample, Sampling, Verdict
 from strata.cluster.client import DriverClient
@@ -42,7 +42,7 @@ class FakeRunner:
 
 
 def _run_stage(runner, width, is_last, route):
-    run_windows(runner(width, is_last), route, Counters())
+    run_windows(runner(width, is_last), route, Counters(), Load())
 
 
 @contextmanager
