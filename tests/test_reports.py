@@ -89,7 +89,8 @@ def test_without_batch_mtp_no_slot_holds_draft_state(model):
             [*words.split(), "--dtype", "float32", "--pool-workers", "1"], {}
         ).for_model(checkpoint.spec)
         config, block = find_mtp(config, checkpoint, download=False)
-        plan = make_plan(checkpoint, block, config, [Device("cpu", Hardware("", 1), ram)] * 2, ram)
+        devices = [Device("cpu", Hardware("", 1), ram)] * 2
+        plan = make_plan(checkpoint, block, config, devices, [ram])
         placements = place_stages(["cpu", "cpu"], [], 1)
         held = Runner(stage_plans(checkpoint, plan, placements)[-1], lambda *_: None).describe()
         for use in ("weights", "state", "draft_state", "checkpoints"):

@@ -11,9 +11,10 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
 from stages.messages import PAGE_TOKENS
+from stages.probe import Memory
 from strata.cluster.fitter import format_bytes
 from strata.cluster.plan import Plan
-from strata.cluster.ram import home_of
+from strata.cluster.ram import RamBytes, home_of, pooled
 from strata.settings.report import print_line
 
 _LINE_SECONDS = 5
@@ -65,12 +66,16 @@ class LoadingBars:
 
 def describe_plan(plan: Plan) -> dict[str, Any]:
     """Return where the memory goes, as JSON."""
-    home = home_of(plan.config.settings) if any(plan.caches) else None
     return {
         "stages": [_describe_stage(plan, index) for index in range(len(plan.layers))],
         "capacity": asdict(plan.capacity),
-        "ram": {"free_bytes": plan.ram.free_bytes, "home": home, "bytes": plan.ram_bytes._asdict()},
+        "ram": describe_ram(plan, pooled(plan.rams), plan.ram_bytes),
     }
+
+
+def describe_ram(plan: Plan, ram: Memory, uses: RamBytes) -> dict[str, Any]:
+    home = home_of(plan.config.settings) if any(plan.caches) else None
+    return {"free_bytes": ram.free_bytes, "home": home, "bytes": uses._asdict()}
 
 
 def _describe_stage(plan: Plan, index: int) -> dict[str, Any]:
@@ -112,10 +117,11 @@ def print_stage(console: Console, stage: Mapping[str, Any], capacity: Mapping[st
     )
 
 
-def print_ram(console: Console, ram: Mapping[str, Any]) -> None:
+def print_ram(console: Console, ram: Mapping[str, Any], where: str = "") -> None:
     parts = {
         f"{ram['home']} experts" if use == "experts" and ram["home"] else use: count
         for use, count in ram["bytes"].items()
     }
     parts["spare"] = ram["free_bytes"] - sum(parts.values())
-    print_line(console, f"RAM, {format_bytes(ram['free_bytes'])} available: {_list_bytes(parts)}")
+    available = format_bytes(ram["free_bytes"])
+    print_line(console, f"RAM{where}, {available} available: {_list_bytes(parts)}")

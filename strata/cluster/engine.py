@@ -78,7 +78,9 @@ def start_engine(
     config = config.for_model(checkpoint.spec)
     if (names := config.settings.devices) == "auto":
         names = devices.default_devices()[: checkpoint.spec.layers]
-    config, threads = starting_threads(config.settle("devices", names), core_count)
+    config, (threads,) = starting_threads(
+        config.settle("devices", names), [0] * len(names), [core_count]
+    )
     placements = devices.place_stages(names, cores, threads)
     config, block = find_mtp(config, checkpoint, download=True)
     config, tower = find_vision(config, checkpoint, download=True)
@@ -90,8 +92,8 @@ def start_engine(
         crew.greet()
         stages = crew.stages
         measured = _measure(stages, placements)
-        plan = make_plan(checkpoint, block, config, measured, host_memory(), tower)
-        plan = settle_profile(settle_threads(plan, core_count), checkpoint)
+        plan = make_plan(checkpoint, block, config, measured, [host_memory()], tower)
+        plan = settle_profile(settle_threads(plan, [core_count]), checkpoint)
         on_settled(plan.config)
         print_ram(console, describe_plan(plan)["ram"])
         plans = stage_plans(checkpoint, plan, placements, vocabulary)

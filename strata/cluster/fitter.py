@@ -31,6 +31,7 @@ class Device(NamedTuple):
     memory_name: str
     hardware: Hardware
     memory: Memory
+    node: int = 0  # among those that hold a stage, in the order of their first stages
 
 
 class StageBytes(NamedTuple):
@@ -42,6 +43,15 @@ class StageBytes(NamedTuple):
     runtime: int
     expert_cache: int = 0
     vision: int = 0  # the tower's weights and workspace
+
+
+class Tenants(NamedTuple):
+    """What the stages of one node bring to its RAM."""
+
+    layers: list[int]  # the MTP block counts as one more
+    caches: list[Cache]
+    stage_bytes: int  # of the CPU stages
+    vision_bytes: int
 
 
 class Sizes(NamedTuple):
@@ -60,20 +70,23 @@ def format_bytes(count: int) -> str:
 
 def budgets_of(devices: Sequence[Device], reserve_mib: int, limit_mib: int | None) -> list[Budget]:
     budgets = []
-    for name, hardware, memory in devices:
-        shared = own = min(d.memory.free_bytes for d in devices if d.memory_name == name)
+    for name, hardware, memory, node in devices:
+        sharers = (d for d in devices if (d.node, d.memory_name) == (node, name))
+        shared = own = min(device.memory.free_bytes for device in sharers)
         if name != "cpu":
             shared = own = max(0, shared - reserve_mib * MIB)
             if limit_mib is not None:
                 own = min(shared, max(0, limit_mib * MIB - memory.context_bytes))
         # Equal devices count as equally fast, so that noise does not move the split between starts.
         alike = (device.hardware for device in devices if device.hardware.model == hardware.model)
-        budgets.append(Budget(name, shared, own, max(h.read_bytes_per_second for h in alike)))
+        speed = max(each.read_bytes_per_second for each in alike)
+        budgets.append(Budget(name, shared, own, speed, node))
     return budgets
 
 
 def _less_ram(budget: Budget, nbytes: int) -> Budget:
-    if budget.memory_name != "cpu":
+    """Take bytes from the RAM of the first stage's node."""
+    if (budget.node, budget.memory_name) != (0, "cpu"):
         return budget
     left_bytes = max(0, budget.shared_bytes - nbytes)
     return replace(budget, shared_bytes=left_bytes, own_bytes=left_bytes)
@@ -167,10 +180,12 @@ class Fitter:
         """Return the bytes of slots, pages and checkpoints on all devices together."""
         return self._state_bytes([*self._layers, *self._draft_layers], self.capacity(sizes))
 
-    def parked_bytes(self, *, checkpoints: int = 0, pages: int = 0) -> int:
+    def parked_bytes(
+        self, layers: Sequence[int] | None = None, *, checkpoints: int = 0, pages: int = 0
+    ) -> int:
         capacity = self.capacity(Sizes(1, 1))
         capacity = replace(capacity, parked_checkpoints=checkpoints, parked_pages=pages)
-        layers = [*self._layers, *self._draft_layers]
+        layers = [*self._layers, *self._draft_layers] if layers is None else layers
         return sum(parked_bytes(self._spec, n, capacity, exact=self._exact) for n in layers)
 
     def split(self, sizes: Sizes) -> Split | None:
@@ -227,10 +242,24 @@ class Fitter:
             )
         return stages
 
-    def ram_bytes(self, sizes: Sizes) -> int:
-        """Return what the CPU stages take."""
-        pairs = zip(self.stage_bytes(sizes), self._budgets, strict=True)
-        return sum(sum(parts) for parts, budget in pairs if budget.memory_name == "cpu")
+    def tenants(self, sizes: Sizes) -> list[Tenants]:
+        """Return what each node's RAM has to serve."""
+        split = self.split(sizes)
+        assert split is not None
+        layers = list(map(list, splits.layer_ranges(split, len(self._layers))))
+        layers[-1] += self._draft_layers
+        held, caches, budgets = self.stage_bytes(sizes), self.caches(sizes), self._budgets
+
+        def of_node(node: int) -> Tenants:
+            stages = [stage for stage, budget in enumerate(budgets) if budget.node == node]
+            return Tenants(
+                layers=[layer for stage in stages for layer in layers[stage]],
+                caches=[cache for stage in stages if (cache := caches[stage])],
+                stage_bytes=sum(sum(held[n]) for n in stages if budgets[n].memory_name == "cpu"),
+                vision_bytes=self.vision_ram_bytes if node == 0 else 0,
+            )
+
+        return list(map(of_node, sorted({budget.node for budget in budgets})))
 
     def shortfall(self, sizes: Sizes) -> str:
         """Say, in numbers, why these do not fit."""
@@ -269,7 +298,8 @@ class Fitter:
         for pool in splits.pools_of(self._budgets):
             if budgets := [self._budgets[stage] for stage in pool.stages if stage in stages]:
                 size = min(pool.size_bytes, sum(budget.own_bytes for budget in budgets))
-                rooms.append(f"{budgets[0].memory_name} has {format_bytes(size)}")
+                where = f" of node {budgets[0].node}" if any(b.node for b in self._budgets) else ""
+                rooms.append(f"{budgets[0].memory_name}{where} has {format_bytes(size)}")
         return ", ".join(rooms)
 
     def _state_bytes(self, layers: Sequence[int], capacity: Capacity) -> int:

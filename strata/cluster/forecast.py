@@ -67,8 +67,8 @@ def make_forecast(
     settings, ram, known_changes = config.settings, host_memory(), len(config.changes)
     cards = [] if set(settings.devices) == {"cpu"} else listed_cards()
     names = _device_names(settings, len(cards))[: checkpoint.spec.layers]
-    cores = devices.usable_cores(devices.host_cores())
-    config, _ = starting_threads(config.settle("devices", names), cores)
+    cores = [devices.usable_cores(devices.host_cores())]
+    config, _ = starting_threads(config.settle("devices", names), [0] * len(names), cores)
     assumed, guessed = ["the RAM that is available now"], []
     for name in names:
         if name == "cpu":
@@ -85,7 +85,7 @@ def make_forecast(
         assumed.append("no MTP block, though the model's repository may have one")
     if settings.vision != "off" and not tower:
         assumed.append("no vision tower, though the model's repository may have one")
-    plan = settle_threads(make_plan(checkpoint, block, config, guessed, ram, tower), cores)
+    plan = settle_threads(make_plan(checkpoint, block, config, guessed, [ram], tower), cores)
     return Forecast(settle_profile(plan, checkpoint), list(dict.fromkeys(assumed)), known_changes)
 
 

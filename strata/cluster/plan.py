@@ -26,7 +26,15 @@ from strata.cluster.fitter import (
     format_bytes,
     policy_of,
 )
-from strata.cluster.ram import GIVEN_PARKED_SHARE, RamBytes, parkable, plan_ram, within_limit
+from strata.cluster.ram import (
+    GIVEN_PARKED_SHARE,
+    RamBytes,
+    Spare,
+    parkable,
+    plan_ram,
+    pooled,
+    within_limit,
+)
 from strata.driver.policy import Policy
 from strata.settings import Config, Settings
 from strata.settings.kinds import by_stage
@@ -45,9 +53,14 @@ class Plan:
     allowed_bytes: list[int]  # the most that each stage may allocate through torch
     caches: list[Cache | None]
     devices: Sequence[Device]
-    ram: Memory
-    ram_bytes: RamBytes
+    rams: Sequence[Memory]  # of each node
+    node_bytes: list[RamBytes]
     vision: VisionCheckpoint | None = None  # that is to be loaded
+
+    @property
+    def ram_bytes(self) -> RamBytes:
+        """Of all nodes together."""
+        return RamBytes(*map(sum, zip(*self.node_bytes, strict=True)))
 
 
 def make_plan(
@@ -55,12 +68,12 @@ def make_plan(
     block: Checkpoint | None,
     config: Config,
     devices: Sequence[Device],
-    ram: Memory,
+    rams: Sequence[Memory],
     tower: VisionCheckpoint | None = None,
 ) -> Plan:
     """`config` has its devices, and has been through `for_model`, `find_mtp` and `find_vision`."""
     spec, asked = checkpoint.spec, config.settings
-    ram = within_limit(ram, asked.ram_limit_mib)
+    rams = [within_limit(ram, asked.ram_limit_mib) for ram in rams]
     devices = [
         d._replace(memory=within_limit(d.memory, asked.ram_limit_mib))
         if d.memory_name == "cpu"
@@ -74,19 +87,19 @@ def make_plan(
         settings, vision = config.settings, tower.spec if tower else None
         return Fitter(checkpoint, drafter, settings, budgets, may_cache=may_cache, vision=vision)
 
-    wanted = sizing.wanted_sizes(asked, new_fitter(config, False), spec.context, ram)
+    wanted = sizing.wanted_sizes(asked, new_fitter(config, False), spec.context, pooled(rams))
     if tower and asked.vision != "off":
-        config = _place_tower(config, new_fitter, wanted, ram)
+        config = _place_tower(config, new_fitter, wanted, rams[0])
     is_lean = _needs_cache(config, new_fitter, wanted)
     if is_lean:
         wanted = sizing.lean_sizes(asked, wanted)
     fitter_for = partial(new_fitter, may_cache=is_lean)
     config = _drop_crowding_block(config, fitter_for, wanted)
-    config, sizes = _settle_sizes(config, fitter_for, wanted, ram, is_lean=is_lean)
+    config, sizes = _settle_sizes(config, fitter_for, wanted, rams, is_lean=is_lean)
     fitter = fitter_for(config)
     caches, stage_bytes = fitter.caches(sizes), fitter.stage_bytes(sizes)
     config = _report_caches(config, caches)
-    config, capacity, ram_bytes = plan_ram(config, checkpoint, fitter, sizes, ram)
+    config, capacity, node_bytes = plan_ram(config, checkpoint, fitter, sizes, rams)
     split = config.settings.layer_split
     assert split != "auto"
     allowed = splits.allowed_bytes([sum(parts) for parts in stage_bytes], budgets)
@@ -101,8 +114,8 @@ def make_plan(
         allowed_bytes=[each - RUNTIME_BYTES for each in allowed],
         caches=caches,
         devices=devices,
-        ram=ram,
-        ram_bytes=ram_bytes,
+        rams=rams,
+        node_bytes=node_bytes,
         vision=None if config.settings.vision == "off" else tower,
     )
 
@@ -184,21 +197,23 @@ def _drop_crowding_block(config: Config, fitter_for: FitterFor, wanted: Sizes) -
 
 
 def _settle_sizes(
-    config: Config, fitter_for: FitterFor, wanted: Sizes, ram: Memory, *, is_lean: bool
+    config: Config, fitter_for: FitterFor, wanted: Sizes, rams: Sequence[Memory], *, is_lean: bool
 ) -> tuple[Config, Sizes]:
     settings, fitter, least = config.settings, fitter_for(config), sizing.least_sizes(wanted)
     if not fitter.fits(least):
         raise DeviceError(_too_large(fitter, settings, least))
     given = sizing.given_sizes(settings, wanted)
     if settings.prompt_cache != "auto":
-        in_ram = parkable(fitter, ram.free_bytes - fitter.ram_bytes(least), GIVEN_PARKED_SHARE)
+        nodes = zip(fitter.tenants(least), rams, strict=True)
+        spare = [Spare(node.layers, ram.free_bytes - node.stage_bytes) for node, ram in nodes]
+        in_ram = parkable(fitter, spare, GIVEN_PARKED_SHARE)
         given = given._replace(checkpoints=max(0, wanted.checkpoints - in_ram))
     sizes = sizing.needed_sizes(fitter, wanted, given)
     config = config.settle("layer-split", fitter.split(sizes))
     placed = fitter_for(config)
 
     def fits_modestly(sizes: Sizes) -> bool:
-        share = ram.total_bytes // sizing.CPU_STATE_SHARE
+        share = pooled(rams).total_bytes // sizing.CPU_STATE_SHARE
         return placed.leaves_room(sizes) and (
             "cpu" not in settings.devices or placed.state_bytes(sizes) <= share
         )

@@ -37,6 +37,13 @@ class RamBytes(NamedTuple):
     vision: int  # a tower on the CPU that serves a GPU stage
 
 
+class Spare(NamedTuple):
+    """The RAM that a node has left for the parked state of its layers."""
+
+    layers: list[int]
+    nbytes: int
+
+
 def within_limit(ram: Memory, limit_mib: int | None) -> Memory:
     if limit_mib is None:
         return ram
@@ -49,42 +56,58 @@ def home_of(settings: Settings) -> Home:
     return "mapped" if settings.mmap_experts else "pinned"
 
 
+def pooled(rams: Sequence[Memory]) -> Memory:
+    return Memory(sum(ram.free_bytes for ram in rams), sum(ram.total_bytes for ram in rams))
+
+
 def plan_ram(
-    config: Config, checkpoint: Checkpoint, fitter: Fitter, sizes: Sizes, ram: Memory
-) -> tuple[Config, Capacity, RamBytes]:
-    stage_bytes, expert_bytes, headroom = fitter.ram_bytes(sizes), 0, 0
-    left_bytes = max(0, ram.free_bytes - stage_bytes - fitter.vision_ram_bytes)
-    if caches := [cache for cache in fitter.caches(sizes) if cache]:
-        config, expert_bytes = _settle_home(config, caches, left_bytes)
-        left_bytes -= expert_bytes
-        headroom = min(left_bytes, _headroom_bytes(caches))
-    config, row_bytes = _settle_row_cache(config, checkpoint, ram, left_bytes - headroom)
-    # With no checkpoint, every turn would read its whole conversation again through the cache.
-    # So at worst parked state takes its share of the headroom.
-    spare_bytes = max(left_bytes - headroom - row_bytes, headroom)
-    config, capacity = _settle_prompt_cache(config, fitter, sizes, spare_bytes)
-    checkpoints = fitter.parked_bytes(checkpoints=capacity.parked_checkpoints)
-    pages = fitter.parked_bytes(pages=capacity.parked_pages)
-    parts = stage_bytes, expert_bytes, row_bytes, checkpoints, pages, fitter.vision_ram_bytes
-    return config, capacity, RamBytes(*parts)
+    config: Config, checkpoint: Checkpoint, fitter: Fitter, sizes: Sizes, rams: Sequence[Memory]
+) -> tuple[Config, Capacity, list[RamBytes]]:
+    """A setting has one value for all nodes, so the node that is shortest of RAM decides it."""
+    nodes, ngram = fitter.tenants(sizes), checkpoint.spec.ngram
+    free = [
+        max(0, ram.free_bytes - node.stage_bytes - node.vision_bytes)
+        for ram, node in zip(rams, nodes, strict=True)
+    ]
+    for node, free_bytes in zip(nodes, free, strict=True):
+        config = _settle_home(config, node.caches, free_bytes) if node.caches else config
+    uses, spare = [], []
+    for node, ram, free_bytes in zip(nodes, rams, free, strict=True):
+        expert_bytes = _expert_bytes(config.settings, node.caches, free_bytes)
+        left_bytes, row_bytes = free_bytes - expert_bytes, 0
+        headroom = min(left_bytes, _headroom_bytes(node.caches)) if node.caches else 0
+        if ngram and ngram.layer in node.layers:
+            config, row_bytes = _settle_row_cache(config, checkpoint, ram, left_bytes - headroom)
+        # With no checkpoint, every turn would read its whole conversation again through the cache.
+        # So at worst parked state takes its share of the headroom.
+        spare.append(Spare(node.layers, max(left_bytes - headroom - row_bytes, headroom)))
+        uses.append(RamBytes(node.stage_bytes, expert_bytes, row_bytes, 0, 0, node.vision_bytes))
+    config, room = _settle_prompt_cache(config, fitter, sizes, spare)
+    uses = [
+        use._replace(
+            parked_checkpoints=fitter.parked_bytes(layers, checkpoints=room.parked_checkpoints),
+            parked_pages=fitter.parked_bytes(layers, pages=room.parked_pages),
+        )
+        for use, (layers, _) in zip(uses, spare, strict=True)
+    ]
+    return config, room, uses
 
 
 def _headroom_bytes(caches: Sequence[Cache]) -> int:
     return HEADROOM_BYTES + len(caches) * STAGE_HEADROOM_BYTES
 
 
-def _settle_home(config: Config, caches: Sequence[Cache], free_bytes: int) -> tuple[Config, int]:
-    """Also return the bytes that the experts take, if only in the page cache."""
+def _settle_home(config: Config, caches: Sequence[Cache], free_bytes: int) -> Config:
     pinned = sum(cache.pinned_bytes for cache in caches)
     absent = sum(cache.absent_bytes for cache in caches)
     asked, headroom = home_of(config.settings), _headroom_bytes(caches)
     room = max(0, free_bytes - headroom)
     if asked == "pinned" and pinned <= room:
-        return config, pinned
+        return config
     has = f"RAM has {format_bytes(free_bytes)}"
     lack = f"the experts that no GPU holds take {format_bytes(absent)}, and {has}"
     if asked == "resident" and absent <= free_bytes:
-        return config, absent
+        return config
     if asked == "resident":  # locking them would get a stage killed
         config = config.settle("resident-experts", False, f"too large for the RAM ({lack})")
         config = config.settle("mmap-experts", True, _short_of_ram(lack))
@@ -95,7 +118,15 @@ def _settle_home(config: Config, caches: Sequence[Cache], free_bytes: int) -> tu
         is_refused = config.requests["resident-experts"].source != "default"
         name = "mmap-experts" if absent > room or is_refused else "resident-experts"
         config = config.settle(name, True, _short_of_ram(lack + spared))
-    return config, min(absent, room)
+    return config
+
+
+def _expert_bytes(settings: Settings, caches: Sequence[Cache], free_bytes: int) -> int:
+    """Return the bytes that the experts take, if only in the page cache."""
+    if home_of(settings) == "pinned":
+        return sum(cache.pinned_bytes for cache in caches)
+    absent, room = sum(cache.absent_bytes for cache in caches), free_bytes - _headroom_bytes(caches)
+    return absent if settings.resident_experts else min(absent, max(0, room))
 
 
 def _short_of_ram(lack: str) -> str:
@@ -107,8 +138,7 @@ def _settle_row_cache(
 ) -> tuple[Config, int]:
     """Also return the bytes that it takes."""
     ngram, asked = checkpoint.spec.ngram, config.settings.ple_row_cache
-    if ngram is None:
-        return config, 0
+    assert ngram
     row_bytes = checkpoint.ngram_shards[0].data.shape[-1] + ROW_KEY_BYTES
     if asked == "auto":
         rows = min(ram.total_bytes // AUTO_ROW_CACHE_SHARE, spare_bytes // 2) // row_bytes
@@ -119,20 +149,23 @@ def _settle_row_cache(
     return config.settle("ple-row-cache", rows, reason), rows * row_bytes
 
 
-def parkable(fitter: Fitter, spare_bytes: int, share: int) -> int:
-    """Return how many checkpoints a share of the spare RAM holds."""
-    each_bytes = max(1, fitter.parked_bytes(checkpoints=1))
-    return min(max(0, spare_bytes) // share // each_bytes, sizing.MAX_CHECKPOINTS)
+def parkable(fitter: Fitter, spare: Sequence[Spare], share: int) -> int:
+    """Return how many checkpoints a share of the spare RAM holds, on every node."""
+    counts = (
+        max(0, nbytes) // share // max(1, fitter.parked_bytes(layers, checkpoints=1))
+        for layers, nbytes in spare
+    )
+    return min(*counts, sizing.MAX_CHECKPOINTS)
 
 
 def _settle_prompt_cache(
-    config: Config, fitter: Fitter, sizes: Sizes, spare_bytes: int
+    config: Config, fitter: Fitter, sizes: Sizes, spare: Sequence[Spare]
 ) -> tuple[Config, Capacity]:
     """RAM takes the checkpoints that the devices do not hold, and then pages."""
     prefixes, parked, reason = sizing.wanted_prefixes(config.settings), 0, None
     is_auto = config.settings.prompt_cache == "auto"
     if each_bytes := fitter.parked_bytes(checkpoints=1):
-        room = parkable(fitter, spare_bytes, PARKED_SHARE if is_auto else GIVEN_PARKED_SHARE)
+        room = parkable(fitter, spare, PARKED_SHARE if is_auto else GIVEN_PARKED_SHARE)
         parked = min(prefixes - sizes.checkpoints, room)
         prefixes = sizes.checkpoints + parked
         if prefixes < sizing.wanted_prefixes(config.settings):
@@ -141,8 +174,11 @@ def _settle_prompt_cache(
                 f"{format_bytes(each_bytes)} each, the devices hold {sizes.checkpoints} "
                 f"and RAM {parked})"
             )
-    room_bytes = max(0, spare_bytes // PARKED_SHARE - parked * each_bytes)
-    pages = room_bytes // max(1, fitter.parked_bytes(pages=1))
+    pages = min(
+        max(0, nbytes // PARKED_SHARE - fitter.parked_bytes(layers, checkpoints=parked))
+        // max(1, fitter.parked_bytes(layers, pages=1))
+        for layers, nbytes in spare
+    )
     pages = min(pages, prefixes * pages_for(sizes.context), sizing.AMPLE_PAGES)
     capacity = replace(fitter.capacity(sizes), parked_checkpoints=parked, parked_pages=pages)
     return config.settle("prompt-cache", prefixes, reason), capacity

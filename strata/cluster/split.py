@@ -21,10 +21,11 @@ _SHARE_STEPS = 1 << 16
 class Budget(Struct, frozen=True):
     """What one stage may use."""
 
-    memory_name: str  # equal for stages that draw on the same memory
+    memory_name: str  # equal for a node's stages that draw on the same memory
     shared_bytes: int  # for all of those together
     own_bytes: int  # for this stage alone
     read_bytes_per_second: int
+    node: int = 0
 
 
 class Costs(Struct, frozen=True, kw_only=True):
@@ -50,9 +51,9 @@ def layer_ranges(split: Split, layers: int) -> list[range]:
 
 def pools_of(budgets: Sequence[Budget]) -> list[Pool]:
     """Stages on one device that are not neighbours get fixed, equal parts of its memory."""
-    sharers = Counter(budget.memory_name for budget in budgets)
-    pools = []
-    for name, group in groupby(range(len(budgets)), lambda stage: budgets[stage].memory_name):
+    names = [(budget.node, budget.memory_name) for budget in budgets]
+    sharers, pools = Counter(names), []
+    for name, group in groupby(range(len(budgets)), names.__getitem__):
         stages = tuple(group)
         pools.append(Pool(stages, budgets[stages[0]].shared_bytes * len(stages) // sharers[name]))
     return pools

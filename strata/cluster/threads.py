@@ -22,19 +22,34 @@ def _auto_threads(devices: Sequence[str], cores: int, *, caches: bool) -> int:
     return max(1, min(cores // len(devices), _GPU_STAGE_THREADS))
 
 
-def starting_threads(config: Config, cores: int) -> tuple[Config, int]:
-    """Return the most that a stage may get, for processes that start before there is a plan."""
+def on_node(devices: Sequence[str], nodes: Sequence[int], node: int) -> list[str]:
+    return [name for name, own in zip(devices, nodes, strict=True) if own == node]
+
+
+def starting_threads(
+    config: Config, nodes: Sequence[int], cores: Sequence[int]
+) -> tuple[Config, list[int]]:
+    """Return the most that a stage of each node may get: processes start before there is a plan.
+
+    `nodes` has each stage's node, and `cores` each node's cores.
+    """
     names, asked = config.settings.devices, config.settings.pool_workers
     if isinstance(asked, int):
-        reason = f"above the {cores} cores that can be used"
-        return config.settle("pool-workers", min(asked, cores), reason), min(asked, cores)
-    may_cache = config.settings.expert_cache is not None
-    return config, max(_auto_threads(names, cores, caches=each) for each in (False, may_cache))
+        count, reason = min(asked, *cores), f"above the {min(cores)} cores that can be used"
+        return config.settle("pool-workers", count, reason), [count] * len(cores)
+    choices = False, config.settings.expert_cache is not None
+    return config, [
+        max(_auto_threads(on_node(names, nodes, node), count, caches=each) for each in choices)
+        for node, count in enumerate(cores)
+    ]
 
 
-def settle_threads(plan: Plan, cores: int) -> Plan:
-    names = plan.config.settings.devices
+def settle_threads(plan: Plan, cores: Sequence[int]) -> Plan:
+    names, nodes = plan.config.settings.devices, [device.node for device in plan.devices]
     if plan.config.settings.pool_workers != "auto":
         return plan
-    threads = [_auto_threads(names, cores, caches=bool(cache)) for cache in plan.caches]
+    threads = [
+        _auto_threads(on_node(names, nodes, node), cores[node], caches=bool(cache))
+        for node, cache in zip(nodes, plan.caches, strict=True)
+    ]
     return replace(plan, config=plan.config.settle("pool-workers", by_stage(threads)))

@@ -38,4 +38,4 @@ def plan_for(checkpoint, flags, card_gib=80, ram_gib=128, tower=None):
         memory = Memory(free_bytes, card_gib * GIB, CONTEXT_BYTES)
         return Device(name, Hardware("card", 10**12), memory)
 
-    return make_plan(checkpoint, block, config, list(map(device, names)), ram, tower)
+    return make_plan(checkpoint, block, config, list(map(device, names)), [ram], tower)

@@ -92,14 +92,15 @@ def test_two_24_gib_stages_serve_the_longest_context_with_30_gib_of_ram(model, f
 def test_only_the_stages_that_lack_room_cache(model):
     plan = plan_for(model, "--devices 0,1,cpu --layer-split 4,44", card_gib=24)
     assert [bool(cache) for cache in plan.caches] == [False, True, False]
-    assert settle_threads(plan, 16).config.settings.pool_workers == (16, 4, 16)
+    assert settle_threads(plan, [16]).config.settings.pool_workers == (16, 4, 16)
 
 
 def test_threads_leave_cores_for_those_that_spin(model):
     for flags, card_gib, threads in (("", 80, 8), ("", 24, 12), ("--devices 0,1", 24, 6)):
         plan = plan_for(model, flags, card_gib)
-        assert settle_threads(plan, 16).config.settings.pool_workers == threads
-        assert starting_threads(resolve(f"--gpu 0 {flags}".split(), {}), 16)[1] >= threads
+        assert settle_threads(plan, [16]).config.settings.pool_workers == threads
+        config = resolve(f"--gpu 0 {flags}".split(), {})
+        assert starting_threads(config, [0] * len(plan.devices), [16])[1] >= [threads]
 
 
 @pytest.mark.parametrize(

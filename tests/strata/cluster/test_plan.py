@@ -90,7 +90,7 @@ def plan(flags, free_mib, spec=SPEC, ram_mib=65_536):
         for index, name in enumerate(config.settings.devices)
     ]
     block = SimpleNamespace(**vars(checkpoint) | {"path": "mtp.gguf"})
-    return make_plan(checkpoint, block, config, devices, Memory(ram_mib * MIB, ram_mib * MIB))
+    return make_plan(checkpoint, block, config, devices, [Memory(ram_mib * MIB, ram_mib * MIB)])
 
 
 def lengths(plan):
