@@ -77,7 +77,7 @@ def _without_pixels(segment: Segment) -> Segment:
 def run_windows(runner: Runner, route: Route, counters: Counters, load: Load) -> None:
     """Pass windows on to the next stage, or answer them if this is the last. Never returns."""
     inbound: Receiver[Window] = Receiver(route.inbound, Window)
-    outbound = Sender(route.outbound)
+    outbound = Sender(route.outbound, route.on_lost)
     while True:
         window = inbound.receive(spin=route.spin)
         residuals = inbound.receive_payload() if window.stage_seconds else None
@@ -139,6 +139,7 @@ class StageActor:
         self._on_device_thread(self._load, plan, allowed_bytes)
 
     def run(self, route: Route) -> None:
+        route = route._replace(on_lost=partial(setattr, self, "_failure"))
         try:
             self._on_device_thread(run_windows, self._runner, route, self._counters, self._busy)
         except StrataError as error:

@@ -21,6 +21,9 @@ class LinkError(StrataError):
     """A link between nodes could not be made, or broke and may have lost a window."""
 
 
+OnLost = Callable[[LinkError], None]
+
+
 @dataclass(frozen=True)
 class Gate:
     """A receiver that has a sender on another node. Those on its own node use `local`."""
@@ -74,7 +77,7 @@ class Guard:
         self.context.term()
 
 
-def dial(socket: zmq.Socket[bytes], gate: Gate, on_lost: Callable[[LinkError], None]) -> None:
+def dial(socket: zmq.Socket[bytes], gate: Gate, on_lost: OnLost) -> None:
     _use_key(socket, gate)
     socket.curve_serverkey = zmq.curve_public(gate.key)
     # TCP's own probes, because ZeroMQ's heartbeats would wait behind a long payload.

@@ -14,7 +14,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import msgspec
 import zmq
 
-from stages.gate import Gate, Guard, LinkError, dial
+from stages.gate import Gate, Guard, LinkError, OnLost, dial
 
 T = TypeVar("T")
 
@@ -27,12 +27,17 @@ _SPIN_SECONDS = 0.02
 _MORE, _EVENTS, _READABLE = int(zmq.SNDMORE), int(zmq.EVENTS), int(zmq.POLLIN)
 
 
+def _ignore(_: LinkError) -> None:
+    """A link within a node is lost only with its process, which is noticed otherwise."""
+
+
 class Route(NamedTuple):
     """An actor's place in the ring of driver and stages."""
 
     inbound: str | Gate
     outbound: str | Gate
     spin: bool  # whether it may spend a core on polling while work is in flight
+    on_lost: OnLost = _ignore  # for the outbound link; set by the actor itself
 
 
 def _open_socket(kind: int, context: zmq.Context[Any] | None = None) -> zmq.Socket[bytes]:
@@ -46,9 +51,7 @@ def _open_socket(kind: int, context: zmq.Context[Any] | None = None) -> zmq.Sock
 class Sender:
     """`on_lost` is called from another thread, once, if a link to a gate fails."""
 
-    def __init__(
-        self, address: str | Gate, on_lost: Callable[[LinkError], None] = lambda _: None
-    ) -> None:
+    def __init__(self, address: str | Gate, on_lost: OnLost = _ignore) -> None:
         self._socket = _open_socket(zmq.PUSH)
         if isinstance(address, Gate):
             dial(self._socket, address, on_lost)

@@ -87,6 +87,30 @@ def generate(
     )
 
 
+@app.command(cls=Command)
+def submit(
+    ctx: typer.Context,
+    address: Annotated[
+        str,
+        Option(
+            envvar=["RAY_API_SERVER_ADDRESS", "RAY_ADDRESS"],
+            show_envvar=True,
+            help="The cluster's job server.",
+        ),
+    ] = "http://127.0.0.1:8265",
+    submission_id: Annotated[str | None, Option(help="The job's name in Ray.")] = None,
+    no_wait: Annotated[bool, Option("--no-wait", help="Do not follow the job's log.")] = False,
+    python: Annotated[str, Option(help="The interpreter on the cluster's head.")] = "python",
+) -> None:
+    """Serve MODEL on a running Ray cluster, through `ray job submit`."""
+    config = resolve_words(ctx)
+    require_model(config)
+    from strata.cluster.submit import submit
+
+    options = [f"--submission-id={submission_id}"] if submission_id else []
+    submit(config, ctx.args, address, python, options + ["--no-wait"] * no_wait)
+
+
 @app.command("config", cls=Command)
 def show_config(
     ctx: typer.Context,

@@ -14,31 +14,38 @@ import psutil
 
 from stages.errors import StrataError
 from strata.cluster.errors import DroppedCallError, EngineError
-from strata.cluster.local_ray import actor_last_words
+from strata.cluster.sweeper import holds_memory
 
 _POLL_SECONDS = 0.1
 
 
 class Actor:
-    """`shell` is a plain class, so that it needs no Ray to be tested."""
+    """`shell` is a plain class, so that it needs no Ray to be tested. `options` are Ray's.
+
+    `logs` is Ray's folder of them, or None for an actor on another node than the launcher's.
+    """
 
     def __init__(
-        self, title: str, folder: Path, shell: type, *arguments: Any, gpu_share: float = 0
+        self, title: str, logs: Path | None, shell: type, *arguments: Any, **options: Any
     ) -> None:
         import ray
 
-        self.title, self._folder = title, folder
+        self.title, self._logs = title, logs
         remote: Any = ray.remote(shell)
         # One call runs for good, and the others must get past it.
-        placed = remote.options(num_cpus=1, num_gpus=gpu_share, max_concurrency=2)
+        placed = remote.options(**{"num_cpus": 1, "max_concurrency": 2} | options)
         self._handle = placed.remote(*arguments)
         self.pid: int | None = None
         self._process: psutil.Process | None = None
 
+    @property
+    def is_far(self) -> bool:
+        return self._logs is None
+
     def identify(self, pid: int) -> None:
         self.pid = pid
         with suppress(psutil.NoSuchProcess):  # the next call will say so
-            self._process = psutil.Process(pid)
+            self._process = None if self.is_far else psutil.Process(pid)
 
     def kill(self) -> None:
         import ray
@@ -50,11 +57,7 @@ class Actor:
             ray.kill(self._handle)
 
     def holds_memory(self) -> bool:
-        """A killed process counts as a zombie while its other threads still free its devices."""
-        with suppress(psutil.NoSuchProcess):
-            if (process := self._process) and process.is_running():
-                return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
-        return False
+        return self._process is not None and holds_memory(self._process)
 
     def call(self, method: str, *arguments: Any) -> futures.Future[Any]:
         result: futures.Future[Any] = futures.Future()
@@ -86,14 +89,23 @@ class Actor:
             if isinstance(error.cause, StrataError):
                 return type(error.cause)(f"{self.title}: {error.cause}")
             return EngineError(f"{self.title}: internal error\n{error}")
-        if isinstance(error, ActorUnavailableError) and self.holds_memory():
+        if isinstance(error, ActorUnavailableError) and (self.is_far or self.holds_memory()):
             return DroppedCallError(f"{self.title} could not be reached")
         if self.pid is None:
             return EngineError(f"{self.title} could not start: {error}")
         lost = f"{self.title} was lost: process {self.pid} crashed or was killed"
-        if words := actor_last_words(self._folder, self.pid):
+        if self._logs is None:
+            return EngineError(f"{lost}, or its node has left the cluster")
+        if words := _last_words(self._logs, self.pid):
             return EngineError(f"{lost}. It last wrote:\n{words}")
         return EngineError(f"{lost}, perhaps for lack of RAM")
+
+
+def _last_words(logs: Path, pid: int) -> str:
+    """Return the end of what an actor wrote to its standard error."""
+    files = logs.glob(f"worker-*-{pid}.err")
+    lines = [line for file in files for line in file.read_text(errors="replace").splitlines()]
+    return "\n".join([line for line in lines if not line.startswith(":")][-20:])  # ":" is Ray's
 
 
 def gather(

@@ -3,87 +3,127 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from pathlib import Path
 
 from stages.actor import StageActor
+from stages.gate import Gate, new_key
 from stages.link import Route
 from stages.messages import StagePlan
+from stages.probe import Hardware
 from strata.cluster import devices
 from strata.cluster.actors import Actor, gather, kill
 from strata.cluster.client import DriverClient
 from strata.cluster.errors import DroppedCallError
-from strata.cluster.local_ray import LocalRay
+from strata.cluster.model_files import localize, origin_of
+from strata.cluster.nodes import Lease, Node, Ray, free_port
 from strata.cluster.plan import Plan
+from strata.cluster.threads import on_node
 from strata.driver.actor import DriverActor
 
 _serials = itertools.count()
 
 
 class Crew:
-    """The launcher calls `greet`, has the stages loaded, and then calls `run`."""
+    """The launcher calls `greet`, has the devices opened, and then calls `load` and `run`.
 
-    def __init__(
-        self, ray: LocalRay, placements: Sequence[devices.Placement], threads: int
-    ) -> None:
-        self.ray, self._placements, self._threads = ray, placements, threads
+    `names` are the stages' devices, and `threads` the most that a stage of each node may use.
+    """
+
+    def __init__(self, ray: Ray, lease: Lease, names: Sequence[str], threads: list[int]) -> None:
+        self.ray, self._names, self._threads = ray, names, threads
+        self.placements = _place(lease, names, threads)
+        self.nodes = [lease.nodes[node] for node in lease.stage_nodes]  # of each stage
+        self._ring_nodes = [lease.home, *self.nodes]
+        seats = zip(self.placements, self.nodes, lease.stage_nodes, lease.options[1:], strict=True)
         self.stages = [
             Actor(
-                f"stage {index} ({placement.name})",
-                ray.folder,
+                f"stage {index} ({placement.name}{f' on {node.address}' if node.address else ''})",
+                node.logs,
                 StageActor,
-                devices.stage_environment(placement, threads, os.environ),
+                ray.environment(placement, threads[number]),
                 placement.cpus,
-                gpu_share=placement.gpu_share,
+                num_gpus=placement.gpu_share,
+                **options,
             )
-            for index, placement in enumerate(placements)
+            for index, (placement, node, number, options) in enumerate(seats)
         ]
-        self.driver = Actor("the driver", ray.folder, DriverActor)
+        self.driver = Actor("the driver", lease.home.logs, DriverActor, **lease.options[0])
         self.actors = [self.driver, *self.stages]
         # Names of its own, so that nothing sent to an earlier crew reaches this one.
-        serial = next(_serials)
-        self._links = [ray.folder / f"link{serial}-{n}" for n in range(len(placements) + 2)]
-        outputs, commands = map(_address, self._links[:2])
-        self.client = DriverClient(commands, outputs)
+        self._folder, self._prefix = lease.home.folder, f"link{next(_serials)}-"
+        self._outputs, *self._inbound = (
+            f"ipc://{node.folder}/{self._prefix}{index}"
+            for index, node in enumerate([lease.home, *self._ring_nodes])
+        )
+        self.client = DriverClient(self._inbound[0], self._outputs)
 
-    def successor(self) -> Crew:
-        return Crew(self.ray, self._placements, self._threads)
+    def successor(self, on_wait: Callable[[], None]) -> Crew:
+        return Crew(self.ray, self.ray.lease(on_wait), self._names, self._threads)
 
     def greet(self, on_wait: Callable[[], None] = lambda: None) -> None:
         """Wait for the processes, and learn which they are."""
         accounts = gather([actor.call("describe") for actor in self.actors], on_wait)
-        for actor, account in zip(self.actors, accounts, strict=True):
+        for actor, node, account in zip(self.actors, self._ring_nodes, accounts, strict=True):
             actor.identify(account["pid"])
-        self.ray.sweep_at_exit()
+            node.sweep_at_exit([account["pid"]])
 
-    def reload(self, plans: Sequence[StagePlan], plan: Plan, on_wait: Callable[[], None]) -> None:
-        """Load the stages as an earlier crew's were."""
-        orders = list(zip(self.stages, plans, plan.allowed_bytes, strict=True))
-        gather([stage.call("open", own.device) for stage, own, _ in orders], on_wait)
+    def open(self, on_wait: Callable[[], None] = lambda: None) -> list[Hardware]:
+        pairs = zip(self.stages, self.placements, strict=True)
+        return gather([stage.call("open", own.device) for stage, own in pairs], on_wait)
+
+    def load(self, plans: Sequence[StagePlan], plan: Plan, on_wait: Callable[[], None]) -> None:
+        own = dict(enumerate(plans))
+        if far := [index for index, node in enumerate(self.nodes) if node.keeper]:
+            origin = origin_of(str(plan.config.settings.model), plans[0])
+            calls = [self.nodes[index].run(localize, plans[index], origin) for index in far]
+            own.update(zip(far, gather(calls, on_wait), strict=True))
+        orders = zip(self.stages, own.values(), plan.allowed_bytes, strict=True)
         gather([stage.call("load", *order) for stage, *order in orders], on_wait)
 
-    def run(self, plan: Plan, spin: bool) -> None:
+    def run(self, plan: Plan, on_wait: Callable[[], None] = lambda: None) -> None:
         """Join the actors in a ring and start their loops, which end only if something fails."""
-        outputs, *inbound = map(_address, self._links)
-        ring, *routes = (Route(*ends, spin) for ends in itertools.pairwise([*inbound, inbound[0]]))
+        nodes, inbound = self._ring_nodes, self._addresses(on_wait)
+        ring, *routes = (
+            Route(own, onward, self._may_spin(node))
+            for own, onward, node in zip(inbound, [*inbound[1:], inbound[0]], nodes, strict=True)
+        )
         loops = [stage.call("run", route) for stage, route in zip(self.stages, routes, strict=True)]
-        for loop in (*loops, self.driver.call("run", plan.capacity, plan.policy, ring, outputs)):
+        loops.append(self.driver.call("run", plan.capacity, plan.policy, ring, self._outputs))
+        for loop in loops:
             loop.add_done_callback(self._on_loop_ended)
+
+    def dismiss(self, on_wait: Callable[[], None]) -> None:
+        """End open jobs, kill the actors, and wait until they hold no memory."""
+        self.client.close()
+        kill(self.actors, on_wait)
+        self.ray.release(on_wait)
+        for link in self._folder.glob(f"{self._prefix}*"):
+            link.unlink()
+
+    def _addresses(self, on_wait: Callable[[], None]) -> list[str | Gate]:
+        """Return where each actor receives: at a gate, if the one before it is on another node."""
+        addresses: list[str | Gate] = [*self._inbound]
+        for index, node in enumerate(self._ring_nodes):
+            if node.address and node.keeper is not self._ring_nodes[index - 1].keeper:
+                (port,) = gather([node.run(free_port, node.address)], on_wait)
+                addresses[index] = Gate(self._inbound[index], node.address, port, new_key())
+        return addresses
+
+    def _may_spin(self, node: Node) -> bool:
+        pairs = zip(self._names, self.nodes, strict=True)
+        names = [name for name, own in pairs if own.keeper is node.keeper]
+        return devices.may_spin(names, node.usable_cores)
 
     def _on_loop_ended(self, call: Future[None]) -> None:
         # The loop outlives a dropped call, and the actor's pulse tells when it does end.
         if not isinstance(error := call.exception(), DroppedCallError):
             self.client.fail(str(error))
 
-    def dismiss(self, on_wait: Callable[[], None]) -> None:
-        """End open jobs, kill the actors, and wait until they hold no memory."""
-        self.client.close()
-        kill(self.actors, on_wait)
-        for link in self._links:
-            link.unlink(missing_ok=True)
 
-
-def _address(link: Path) -> str:
-    return f"ipc://{link}"
+def _place(lease: Lease, names: Sequence[str], threads: Sequence[int]) -> list[devices.Placement]:
+    by_node = [
+        devices.place_stages(on_node(names, lease.stage_nodes, number), node.cores, threads[number])
+        for number, node in enumerate(lease.nodes)
+    ]
+    return [by_node[number].pop(0) for number in lease.stage_nodes]

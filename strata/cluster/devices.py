@@ -80,6 +80,23 @@ def usable_cores(cores: Sequence[Core], cgroup: Path = Path("/sys/fs/cgroup")) -
     return len(cores)
 
 
+def survey_cores() -> tuple[list[Core], int]:
+    cores = host_cores()
+    return cores, usable_cores(cores)
+
+
+def require_cards(devices: Sequence[str]) -> int:
+    """Return how many of this machine's cards are named. All must be there."""
+    cards = {card for name in devices if (card := card_number(name)) is not None}
+    if cards and max(cards) >= (present := count_cards()):
+        variable, maker = _visibility_variable(os.environ), "AMD" if _hip_library() else "NVIDIA"
+        within = f" with {variable}={os.environ[variable]}" if variable in os.environ else ""
+        raise DeviceError(
+            f"--devices names cuda:{max(cards)}, but {present} {maker} GPU(s) can be used{within}"
+        )
+    return len(cards)
+
+
 def may_spin(devices: Sequence[str], cores: int) -> bool:
     """Polling needs a core for each stage and the driver, and two for the front end and links."""
     return "cpu" not in devices and cores >= len(devices) + 3
@@ -89,12 +106,6 @@ def place_stages(devices: Sequence[str], cores: Sequence[Core], threads: int) ->
     """CPU stages divide the cores among them, if that leaves each enough for its threads."""
     cards = [card_number(name) for name in devices]
     sharers = Counter(card for card in cards if card is not None)
-    if sharers and max(sharers) >= (present := count_cards()):
-        variable, maker = _visibility_variable(os.environ), "AMD" if _hip_library() else "NVIDIA"
-        within = f" with {variable}={os.environ[variable]}" if variable in os.environ else ""
-        raise DeviceError(
-            f"--devices names cuda:{max(sharers)}, but {present} {maker} GPU(s) can be used{within}"
-        )
     # One size for every shared card: Ray can pack unequal fractions so that the last finds no room.
     fraction = 10_000 // max(sharers.values(), default=1) / 10_000
     cores_each = len(cores) // max(1, devices.count("cpu"))
@@ -125,10 +136,11 @@ def stage_environment(
         card = visible.split(",")[placement.card].strip()
     else:
         card = str(placement.card)
-    counts = dict.fromkeys(
-        ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS"), str(threads)
-    )
-    return {"HOME": str(Path.home()), variable: card, **counts}
+    return {"HOME": str(Path.home()), variable: card, **thread_environment(threads)}
+
+
+def thread_environment(threads: int) -> dict[str, str]:
+    return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS"), str(threads))
 
 
 def card_number(name: str) -> int | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,25 +12,26 @@ from msgspec.structs import asdict
 from rich.console import Console
 
 from stages.messages import Capacity, StagePlan, Vocabulary
-from stages.probe import host_memory
+from stages.probe import Memory, host_memory
 from stages.weights.checkpoint import Checkpoint
 from stages.weights.vision_spec import VisionSpec
 from strata.cluster import devices
-from strata.cluster.actors import Actor, gather
+from strata.cluster.actors import gather
 from strata.cluster.crew import Crew
-from strata.cluster.display import LoadingBars, describe_plan, print_ram, print_stage
+from strata.cluster.display import LoadingBars, describe_plan, describe_ram, print_ram, print_stage
 from strata.cluster.expert_settings import expert_plans, settle_loaded, settle_profile
 from strata.cluster.fitter import Device
-from strata.cluster.local_ray import local_ray
 from strata.cluster.mtp import find_mtp
+from strata.cluster.nodes import Lease
 from strata.cluster.plan import Plan, make_plan
 from strata.cluster.supervisor import Supervisor
 from strata.cluster.threads import settle_threads, starting_threads
+from strata.cluster.venue import open_venue
 from strata.cluster.vision import find_vision
 from strata.cluster.watch import window_limit_seconds
 from strata.driver.protocol import Job, Output
 from strata.settings import Config
-from strata.settings.kinds import of_stage
+from strata.settings.kinds import as_text, of_stage
 from strata.settings.report import print_line
 
 _DESCRIBE_SECONDS = 5
@@ -73,48 +74,47 @@ def start_engine(
 
     `on_settled` is called before any weight is read, and again with what loading has settled.
     """
-    cores = devices.host_cores()
-    core_count = devices.usable_cores(cores)
-    config = config.for_model(checkpoint.spec)
-    if (names := config.settings.devices) == "auto":
-        names = devices.default_devices()[: checkpoint.spec.layers]
-    config, (threads,) = starting_threads(
-        config.settle("devices", names), [0] * len(names), [core_count]
-    )
-    placements = devices.place_stages(names, cores, threads)
-    config, block = find_mtp(config, checkpoint, download=True)
+    config, block = find_mtp(config.for_model(checkpoint.spec), checkpoint, download=True)
     config, tower = find_vision(config, checkpoint, download=True)
-    cards = {placement.card for placement in placements} - {None}
-    with (
-        local_ray(actors=len(placements) + 1, gpus=len(cards)) as ray,
-        closing((crew := Crew(ray, placements, threads)).client),
-    ):
+    with open_venue(config, console) as (ray, config), ExitStack() as stack:
+        lease = ray.lease(lambda: None)
+        cores = [node.usable_cores for node in lease.nodes]
+        config, threads = starting_threads(config, lease.stage_nodes, cores)
+        crew = Crew(ray, lease, config.settings.devices, threads)
+        stack.callback(crew.client.close)
         crew.greet()
-        stages = crew.stages
-        measured = _measure(stages, placements)
-        plan = make_plan(checkpoint, block, config, measured, [host_memory()], tower)
-        plan = settle_profile(settle_threads(plan, [core_count]), checkpoint)
+        plan = make_plan(checkpoint, block, config, *_measure(crew, lease), tower)
+        plan = settle_profile(settle_threads(plan, cores), checkpoint)
         on_settled(plan.config)
-        print_ram(console, describe_plan(plan)["ram"])
-        plans = stage_plans(checkpoint, plan, placements, vocabulary)
-        _load(stages, plans, plan, console)
-        accounts = gather([stage.call("describe") for stage in stages])
-        facts = _introduce(accounts, placements, plan, console)
+        _print_nodes(console, plan, lease)
+        plans = stage_plans(checkpoint, plan, crew.placements, vocabulary)
+        _load(crew, plans, plan, console)
+        accounts = gather([stage.call("describe") for stage in crew.stages])
+        facts = _introduce(accounts, crew.placements, plan, console)
         config = settle_loaded(plan.config, accounts)
         on_settled(config)
-        spin = devices.may_spin(names, core_count)
-        with _supervise(crew, plans, plan, accounts, spin, console) as supervisor:
+        with _supervise(crew, plans, plan, accounts, console) as supervisor:
             vision = plan.vision.spec if plan.vision else None
             yield Engine(config, vision, plan.capacity, supervisor, facts)
 
 
-def _measure(stages: Sequence[Actor], placements: Sequence[devices.Placement]) -> list[Device]:
-    pairs = list(zip(stages, placements, strict=True))
-    hardware = gather([stage.call("open", placement.device) for stage, placement in pairs])
+def _measure(crew: Crew, lease: Lease) -> tuple[list[Device], list[Memory]]:
+    """Also return each node's RAM."""
+    hardware, pairs = crew.open(), zip(crew.stages, crew.placements, strict=True)
     # Only now has every stage on a shared card taken the memory for its context.
     memory = gather([stage.call("memory", placement.device) for stage, placement in pairs])
-    names = [placement.memory_name for placement in placements]
-    return [Device(*each) for each in zip(names, hardware, memory, strict=True)]
+    names = [placement.memory_name for placement in crew.placements]
+    found = [Device(*each) for each in zip(names, hardware, memory, lease.stage_nodes, strict=True)]
+    return found, gather([node.run(host_memory) for node in lease.nodes])
+
+
+def _print_nodes(console: Console, plan: Plan, lease: Lease) -> None:
+    if lease.home.address:
+        print_line(console, f"The front end and the driver run on {lease.home.address}")
+    for number, node in enumerate(lease.nodes):
+        stages = as_text(tuple(n for n, own in enumerate(lease.stage_nodes) if own == number))
+        where = f" of node {number} ({node.address}, stages {stages})" if node.address else ""
+        print_ram(console, describe_ram(plan, plan.rams[number], plan.node_bytes[number]), where)
 
 
 def stage_plans(
@@ -145,16 +145,15 @@ def stage_plans(
     ]
 
 
-def _load(
-    stages: Sequence[Actor], plans: Sequence[StagePlan], plan: Plan, console: Console
-) -> None:
+def _load(crew: Crew, plans: Sequence[StagePlan], plan: Plan, console: Console) -> None:
     def show_progress() -> None:
-        for index, phases in enumerate(gather([stage.call("progress") for stage in stages])):
+        for index, phases in enumerate(gather([stage.call("progress") for stage in crew.stages])):
             bars.update(index, phases)
 
-    orders = zip(stages, plans, plan.allowed_bytes, strict=True)
+    if far := {node.address: None for node in crew.nodes if node.keeper}:
+        print_line(console, f"Finding the model on {', '.join(map(str, far))}")
     with LoadingBars(console) as bars:
-        gather([stage.call("load", *order) for stage, *order in orders], show_progress)
+        crew.load(plans, plan, show_progress)
 
 
 def _introduce(
@@ -187,14 +186,14 @@ def _supervise(
     plans: Sequence[StagePlan],
     plan: Plan,
     accounts: Sequence[dict[str, Any]],
-    spin: bool,
     console: Console,
 ) -> Supervisor:
     def prepare(successor: Crew, on_wait: Callable[[], None]) -> None:
         successor.greet(on_wait)
-        successor.reload(plans, plan, on_wait)
-        successor.run(plan, spin)
+        successor.open(on_wait)
+        successor.load(plans, plan, on_wait)
+        successor.run(plan, on_wait)
 
-    crew.run(plan, spin)
+    crew.run(plan)
     portable = (account["notice"] is not None for account in accounts)
     return Supervisor(crew, prepare, list(map(window_limit_seconds, plans, portable)), console)

@@ -20,6 +20,7 @@ from strata.cluster.expert_settings import settle_profile
 from strata.cluster.fitter import MIB, Device
 from strata.cluster.plan import Plan, make_plan
 from strata.cluster.threads import settle_threads, starting_threads
+from strata.cluster.venue import cluster_address
 from strata.settings import Config, Settings
 from strata.settings.report import print_line
 
@@ -65,6 +66,9 @@ def make_forecast(
     checkpoint: Checkpoint, block: Checkpoint | None, tower: VisionCheckpoint | None, config: Config
 ) -> Forecast:
     settings, ram, known_changes = config.settings, host_memory(), len(config.changes)
+    if cluster_address(config) or settings.nodes not in ("auto", 1):
+        raise DeviceError("the stages run on a cluster, whose nodes are measured at the start")
+    config = config.settle("nodes", 1)
     cards = [] if set(settings.devices) == {"cpu"} else listed_cards()
     names = _device_names(settings, len(cards))[: checkpoint.spec.layers]
     cores = [devices.usable_cores(devices.host_cores())]

@@ -5,34 +5,27 @@ from __future__ import annotations
 import logging
 import os
 import secrets
-import signal
 import site
-import sys
-import tempfile
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import psutil
 
+from strata.cluster import devices
 from strata.cluster.errors import EngineError
-from strata.cluster.sweeper import STOP_SIGNALS, Sweeper, is_running
+from strata.cluster.nodes import Lease, Node, private_folder
+from strata.cluster.ray_thread import environment, ray_thread
+from strata.cluster.sweeper import Sweeper, is_running
 
 _SETTINGS = {
-    # Without these two, Ray listens on every interface and reports on its use.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_AUTO_CONNECT": "0",  # a late call would start another Ray, and not a quiet one
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray listens on every interface
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),  # one for the process, since Ray keeps the first
     # Ray would give a stage any free card, and not the one that the user named.
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
     "RAY_EXPERIMENTAL_NOSET_HIP_VISIBLE_DEVICES": "1",
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # would copy the working directory under `uv run`
-    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # would answer SIGTERM with a stack dump
     # Ctrl-Z does not suspend the actors, whose pings would go unanswered and end their calls.
     "RAY_grpc_keepalive_time_ms": str(2**31 - 1),
     "RAY_grpc_client_keepalive_time_ms": str(2**31 - 1),
@@ -43,15 +36,22 @@ _SETTINGS = {
     "RAY_task_events_report_interval_ms": "0",
 }
 _OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray takes; nothing is stored there
-# A socket's path holds 103 bytes on macOS, and up to 84 are added to the temporary folder's.
-_MAX_TEMP_ROOT_BYTES = 19
 
 
 class LocalRay:
     """A running Ray. Only this user can enter `folder`, which goes when Ray does."""
 
-    def __init__(self, folder: Path, sweeper: Sweeper) -> None:
-        self.folder, self._sweeper = folder, sweeper
+    def __init__(self, folder: Path, sweeper: Sweeper, stages: int) -> None:
+        cores, usable = devices.survey_cores()
+        node = Node(
+            address=None,
+            folder=folder,
+            cores=cores,
+            usable_cores=usable,
+            sweep_at_exit=lambda _: sweeper.watch(_ray_pids(folder)),  # the actors are among them
+            logs=folder / "ray/session_latest/logs",
+        )
+        self._lease = Lease(node, [node], [0] * stages, [{}] * (stages + 1))
         self._vital = {
             name: process
             for process in _ray_processes(folder)
@@ -64,46 +64,26 @@ class LocalRay:
                 return f"Ray's {name} was lost: process {process.pid} crashed or was killed"
         return None
 
-    def sweep_at_exit(self) -> None:
-        """Have today's processes killed even if the launcher is, and they are suspended."""
-        self._sweeper.watch(_ray_pids(self.folder))
+    def lease(self, on_wait: Callable[[], None]) -> Lease:
+        return self._lease
+
+    def release(self, on_wait: Callable[[], None]) -> None:
+        """This Ray has no other user to give anything back to."""
+
+    def environment(self, placement: devices.Placement, threads: int) -> dict[str, str]:
+        return devices.stage_environment(placement, threads, os.environ)
 
 
 @contextmanager
-def local_ray(actors: int, gpus: int) -> Iterator[LocalRay]:
-    """Run Ray for the length of the block.
-
-    Nothing may import Ray before this is entered, because it reads its settings on import.
-    """
-    short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_ROOT_BYTES
-    folder = Path(tempfile.mkdtemp(prefix="strata-", dir=None if short else "/tmp"))
+def local_ray(stages: int, gpus: int) -> Iterator[LocalRay]:
+    """Run Ray for the length of the block."""
+    folder = private_folder()
     sweeper = Sweeper(folder)
     # The user's own variables could point at another cluster, or open this one.
     inherited = dict.fromkeys(name for name in os.environ if name.startswith("RAY_"))
-    unhandled = [number for number in STOP_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
-    # Ray's processes die with the thread that starts them, however it ends. On a thread of its own
-    # Ray leaves the signal handlers alone, and Ctrl-C cannot break off a start halfway.
-    with (
-        _handling(unhandled, lambda number, _: sys.exit(128 + number)),
-        _environment(inherited | _SETTINGS),
-        ThreadPoolExecutor(1, "ray") as thread,
-    ):
-        try:
-            start = thread.submit(_start, folder, actors, gpus)
-            while wait([start], 0.1).not_done:
-                sweeper.watch(_ray_pids(folder))
-            start.result()
-            yield LocalRay(folder, sweeper)
-        finally:
-            with _handling(STOP_SIGNALS, lambda *_: None):
-                thread.submit(_stop, folder, sweeper).result()
-
-
-def actor_last_words(folder: Path, pid: int) -> str:
-    """Return the end of what an actor wrote to its standard error."""
-    logs = folder.glob(f"ray/session_latest/logs/worker-*-{pid}.err")
-    lines = [line for log in logs for line in log.read_text(errors="replace").splitlines()]
-    return "\n".join([line for line in lines if not line.startswith(":")][-20:])  # ":" is Ray's
+    start, stop = partial(_start, folder, stages + 1, gpus), partial(_stop, folder, sweeper)
+    with ray_thread(inherited | _SETTINGS, start, stop, lambda: sweeper.watch(_ray_pids(folder))):
+        yield LocalRay(folder, sweeper, stages)
 
 
 def _start(folder: Path, actors: int, gpus: int) -> None:
@@ -114,7 +94,7 @@ def _start(folder: Path, actors: int, gpus: int) -> None:
 
     assert not ray_constants.ENABLE_RAY_CLUSTER, "Ray was imported before its settings were made"
     worker._worker_logs_enabled = False  # or Ray's account of a lost actor lands in stdout
-    with _environment({"PYTHONUSERBASE": site.getuserbase(), "HOME": str(folder)}):
+    with environment({"PYTHONUSERBASE": site.getuserbase(), "HOME": str(folder)}):
         try:
             ray.init(
                 address="local",
@@ -158,29 +138,3 @@ def _ray_processes(folder: Path) -> list[psutil.Process]:
             if any(str(folder / "ray") in argument for argument in child.cmdline()):
                 found += [child, *child.children(recursive=True)]
     return found
-
-
-@contextmanager
-def _environment(changes: Mapping[str, str | None]) -> Iterator[None]:
-    def apply(values: Mapping[str, str | None]) -> None:
-        for name, value in values.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-
-    before = {name: os.environ.get(name) for name in changes}
-    apply(changes)
-    try:
-        yield
-    finally:
-        apply(before)
-
-
-@contextmanager
-def _handling(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
-    with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            for number in numbers:
-                stack.callback(signal.signal, number, signal.signal(number, handler))
-        yield

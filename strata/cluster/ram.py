@@ -69,8 +69,9 @@ def plan_ram(
         max(0, ram.free_bytes - node.stage_bytes - node.vision_bytes)
         for ram, node in zip(rams, nodes, strict=True)
     ]
-    for node, free_bytes in zip(nodes, free, strict=True):
-        config = _settle_home(config, node.caches, free_bytes) if node.caches else config
+    caching = [(node.caches, n) for node, n in zip(nodes, free, strict=True) if node.caches]
+    for caches, free_bytes in sorted(caching, key=lambda pair: _margin_bytes(*pair)):
+        config = _settle_home(config, caches, free_bytes)
     uses, spare = [], []
     for node, ram, free_bytes in zip(nodes, rams, free, strict=True):
         expert_bytes = _expert_bytes(config.settings, node.caches, free_bytes)
@@ -95,6 +96,11 @@ def plan_ram(
 
 def _headroom_bytes(caches: Sequence[Cache]) -> int:
     return HEADROOM_BYTES + len(caches) * STAGE_HEADROOM_BYTES
+
+
+def _margin_bytes(caches: Sequence[Cache], free_bytes: int) -> int:
+    """Return what stays free beside the headroom and the experts that no GPU holds."""
+    return free_bytes - _headroom_bytes(caches) - sum(cache.absent_bytes for cache in caches)
 
 
 def _settle_home(config: Config, caches: Sequence[Cache], free_bytes: int) -> Config:
@@ -125,8 +131,9 @@ def _expert_bytes(settings: Settings, caches: Sequence[Cache], free_bytes: int) 
     """Return the bytes that the experts take, if only in the page cache."""
     if home_of(settings) == "pinned":
         return sum(cache.pinned_bytes for cache in caches)
-    absent, room = sum(cache.absent_bytes for cache in caches), free_bytes - _headroom_bytes(caches)
-    return absent if settings.resident_experts else min(absent, max(0, room))
+    absent = sum(cache.absent_bytes for cache in caches)
+    lack = 0 if settings.resident_experts else max(0, -_margin_bytes(caches, free_bytes))
+    return max(0, absent - lack)
 
 
 def _short_of_ram(lack: str) -> str:

@@ -87,7 +87,7 @@ class Supervisor:
                 on_wait = self._within(_RESTART_SECONDS)
                 crew.dismiss(on_wait)
                 self._back_off()
-                crew = crew.successor()
+                crew = crew.successor(on_wait)
                 self._prepare(crew, on_wait)
                 break
             except StrataError as error:

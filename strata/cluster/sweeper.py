@@ -48,7 +48,7 @@ def _sweep_when_input_ends(folder: str) -> None:
         with suppress(psutil.NoSuchProcess):
             process.kill()
     deadline = time.monotonic() + _EXIT_SECONDS
-    while any(map(is_running, processes)) and time.monotonic() < deadline:
+    while any(map(holds_memory, processes)) and time.monotonic() < deadline:
         time.sleep(0.01)
     shutil.rmtree(folder, ignore_errors=True)
 
@@ -56,6 +56,13 @@ def _sweep_when_input_ends(folder: str) -> None:
 def is_running(process: psutil.Process) -> bool:
     with suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def holds_memory(process: psutil.Process) -> bool:
+    """A killed process counts as a zombie while its other threads still free its devices."""
+    with suppress(psutil.NoSuchProcess):
+        return is_running(process) or (process.is_running() and process.num_threads() > 1)
     return False
 
 

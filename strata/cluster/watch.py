@@ -17,6 +17,9 @@ SLOW_WINDOW_SECONDS = 1800  # a healthy CPU can take minutes over one chunk of a
 class Watched(Protocol):
     title: str
 
+    @property
+    def is_far(self) -> bool: ...
+
     def call(self, method: str) -> Future[Any]: ...
 
 
@@ -58,7 +61,8 @@ class Watch:
             if not answered:
                 if self._silent_seconds < SILENCE_SECONDS:
                     return None
-                return f"{actor.title} stalled: it has not answered for {SILENCE_SECONDS} s"
+                hint = "; its node may be down or cut off" if actor.is_far else ""
+                return f"{actor.title} stalled: it has not answered for {SILENCE_SECONDS} s{hint}"
             if error := pulse.exception():
                 return str(error)
         cause = self._check_progress() if self._pulses else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+from functools import partial
 from typing import Any
 
 from stages.link import Receiver, Route, Sender
@@ -49,7 +50,8 @@ class DriverActor:
         """The front end and the last stage share one inbound link, so there is nothing to poll."""
         scheduler = self._scheduler = Scheduler(capacity, policy)
         inbound: Receiver[Job | Cancel | Verdict] = Receiver(route.inbound, Job | Cancel | Verdict)
-        first_stage, front_end = Sender(route.outbound), Sender(outputs_address)
+        first_stage = Sender(route.outbound, partial(setattr, self, "_failure"))
+        front_end = Sender(outputs_address)
         gc.freeze()
         while True:
             outputs = []

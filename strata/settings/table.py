@@ -118,6 +118,23 @@ class Settings(Struct, frozen=True, kw_only=True):
         tuple[int, ...] | Auto,
         Flag(Split(), "First layer of each later stage. auto: from free memory and speed."),
     ] = AUTO
+    nodes: Annotated[
+        int | Auto,
+        Flag(
+            Whole(1, auto=True),
+            "Nodes of a Ray cluster that the stages are spread over. auto: as few as hold them.",
+        ),
+    ] = AUTO
+    ray_address: Annotated[
+        str | None,
+        Flag(
+            Text(),
+            "The Ray cluster to join: its head's HOST:PORT, or auto to find it. local: a private "
+            "Ray, which is the default outside a Ray job.",
+            blank=None,
+            fingerprinted=False,
+        ),
+    ] = None
     max_context: Annotated[int | Auto, Flag(Whole(16, auto=True), "Longest sequence.")] = AUTO
     prefill: Annotated[int | Auto, Flag(Whole(1, auto=True), "Prompt chunk in tokens.")] = AUTO
     dtype: Annotated[

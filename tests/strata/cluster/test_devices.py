@@ -50,7 +50,7 @@ def test_shared_cards_are_reserved_in_equal_fractions():
 def test_a_card_that_is_not_there_is_named(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6")
     with pytest.raises(DeviceError, match=r"cuda:3, but 3 NVIDIA.*CUDA_VISIBLE_DEVICES=4,5,6"):
-        place("cuda:0,cuda:3")
+        devices.require_cards(["cuda:0", "cuda:3"])
 
 
 def test_cpu_stages_get_whole_cores_of_their_own_where_there_are_enough():

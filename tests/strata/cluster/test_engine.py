@@ -16,6 +16,7 @@ from rich.console import Console
 from stages.errors import DeviceError, ModelError
 from stages.weights.checkpoint import open_checkpoint
 from strata.cluster.engine import start_engine
+from strata.cluster.errors import EngineError
 from strata.cluster.sweeper import is_running
 from strata.settings import SettingsError, resolve
 from tests.support.engine import launch, serve, wait_until
@@ -101,12 +102,14 @@ def test_an_error_in_a_stage_is_one_message_and_leaves_nothing(model, tmp_path, 
     ("flags", "error", "message"),
     [
         ("--devices cuda:99", DeviceError, "names cuda:99"),
+        ("--devices cpu,cpu --nodes 2", DeviceError, "needs a Ray cluster"),
+        ("--ray-address ray://head:10001", EngineError, "needs the head's HOST:PORT"),
         ("--devices cpu,cpu --layer-split 4", SettingsError, "4 layers"),
         ("--devices cpu --pool-workers 9999 --strict", SettingsError, r"above the \d+ cores"),
     ],
 )
 def test_what_is_wrong_from_the_start_needs_no_ray(model, monkeypatch, flags, error, message):
-    monkeypatch.delattr("strata.cluster.engine.local_ray")
+    monkeypatch.delattr("strata.cluster.venue.local_ray")
     with pytest.raises(error, match=message), start(model, flags):
         pass
 

@@ -32,7 +32,7 @@ class Time(threading.Event):
 class FakeCrew:
     """Its own client, Ray and only actor."""
 
-    title, failure, deliveries, dismissed = "the driver", None, 0, False
+    title, failure, deliveries, dismissed, is_far = "the driver", None, 0, False, False
 
     def __init__(self):
         self.client, self.actors, self.ray = self, [self], SimpleNamespace(failure=lambda: None)
@@ -51,7 +51,7 @@ class FakeCrew:
     def dismiss(self, on_wait):
         self.dismissed = True
 
-    def successor(self):
+    def successor(self, on_wait):
         assert self.dismissed
         return FakeCrew()
 

@@ -15,6 +15,7 @@ class Fake:
     title: str
     pulse: object
     calls: int = 0
+    is_far: bool = False
 
     def call(self, method):
         self.calls += 1
