@@ -12,6 +12,7 @@ from typer.core import TyperCommand
 
 from stages.errors import ModelError, StrataError
 from strata.bench.command import bench
+from strata.dashboard.command import status
 from strata.options import AsJson, finite, require_model, resolve_words
 from strata.settings import Config, SettingsError, reference
 from strata.settings.report import Report, print_line
@@ -160,6 +161,7 @@ def _with_local_model(config: Config) -> tuple[Config, "Forecast | None"]:
 
 
 app.command(cls=Command)(bench)
+app.command()(status)
 
 
 def main() -> None:

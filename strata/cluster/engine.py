@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from msgspec.structs import asdict
 from rich.console import Console
 
+from stages.errors import StrataError
 from stages.messages import Capacity, StagePlan, Vocabulary
 from stages.probe import Memory, host_memory
 from stages.weights.checkpoint import Checkpoint
@@ -29,7 +30,7 @@ from strata.cluster.threads import settle_threads, starting_threads
 from strata.cluster.venue import open_venue
 from strata.cluster.vision import find_vision
 from strata.cluster.watch import window_limit_seconds
-from strata.driver.protocol import Job, Output
+from strata.driver.protocol import Activity, Job, Output
 from strata.settings import Config
 from strata.settings.kinds import as_text, of_stage
 from strata.settings.report import print_line
@@ -60,6 +61,13 @@ class Engine:
         merged = [facts | stage for facts, stage in zip(self._facts, stages, strict=True)]
         capacity = asdict(self._capacity)
         return {"stages": merged, "driver": driver, "capacity": capacity, "restarts": restarts}
+
+    async def activity(self, run: str, after: int) -> Activity | None:
+        """Return the driver's slots and latest windows; None if it does not answer."""
+        with suppress(TimeoutError, StrataError):
+            call = self._supervisor.crew.driver.call("activity", run, after)
+            return await asyncio.wait_for(asyncio.wrap_future(call), _DESCRIBE_SECONDS)
+        return None
 
 
 @contextmanager
@@ -174,6 +182,7 @@ def _introduce(
             {name: planned[name] for name in ("index", "device", "device_model", "layers")}
             | {
                 "node": account["node"],
+                "planned_bytes": planned["bytes"],
                 "cpus": list(placement.cpus),
                 "read_bytes_per_second": device.hardware.read_bytes_per_second,
             }

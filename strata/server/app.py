@@ -11,6 +11,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from strata.cluster.errors import EngineError
+from strata.dashboard.routes import PAGE_FILES, Dashboard, add_page
+from strata.dashboard.traffic import Traffic
 from strata.server.anthropic import messages
 from strata.server.body import MAX_BODY_BYTES
 from strata.server.core import Core
@@ -25,6 +27,7 @@ from strata.server.openai.responses import ResponseExchange
 from strata.server.request import ServedModel
 
 _Adapter = Callable[[ServedModel, bytes], Exchange]
+_KEYLESS_PATHS = {"/health", *PAGE_FILES}
 
 
 def make_app(core: Core, *, on_loopback: bool, door: Door | None = None) -> web.Application:
@@ -35,7 +38,7 @@ def make_app(core: Core, *, on_loopback: bool, door: Door | None = None) -> web.
         try:
             if on_loopback:
                 check_local(request, settings.host)
-            if settings.api_key and request.path != "/health":
+            if settings.api_key and request.path not in _KEYLESS_PATHS:
                 check_key(request, settings.api_key)
             return await handler(request)
         except Exception as error:
@@ -45,7 +48,10 @@ def make_app(core: Core, *, on_loopback: bool, door: Door | None = None) -> web.
             return response
 
     app = web.Application(middlewares=[guard], client_max_size=MAX_BODY_BYTES)
-    routes = _Routes(core, door or Door())
+    door = door or Door()
+    dashboard = Dashboard(core, door)
+    dashboard.add_routes(app)
+    routes = _Routes(core, door, dashboard.traffic)
     app.router.add_get("/health", routes.health)
     app.router.add_get("/v1/models", routes.models)
     app.router.add_get("/v1/config", routes.config)
@@ -67,6 +73,7 @@ def make_loading_app() -> web.Application:
         return response
 
     app = web.Application()
+    add_page(app)
     app.router.add_route("*", "/{path:.*}", loading)
     return app
 
@@ -77,9 +84,10 @@ def _fault_response(http: web.Request, fault: Fault) -> web.Response:
 
 
 class _Routes:
-    def __init__(self, core: Core, door: Door) -> None:
+    def __init__(self, core: Core, door: Door, traffic: Traffic) -> None:
         self._core = core
         self._door = door
+        self._traffic = traffic
         self._started = int(time.time())
 
     async def health(self, http: web.Request) -> web.Response:
@@ -105,11 +113,12 @@ class _Routes:
 
     async def generate(self, adapter: _Adapter, http: web.Request) -> web.StreamResponse:
         self._check_engine()
+        arrived_at = time.monotonic()
         with self._door.enter():
             # Templating and tokenizing a long prompt here would stall every other stream.
             exchange = await asyncio.to_thread(adapter, self._core.model, await _read_body(http))
-            api_key = self._core.engine.config.settings.api_key
-            return await answer(http, exchange, self._core.run(exchange.choices), api_key)
+            deltas = self._traffic.watch(self._core.run(exchange.choices), arrived_at)
+            return await answer(http, exchange, deltas, self._core.engine.config.settings.api_key)
 
     async def count_tokens(self, http: web.Request) -> web.Response:
         with self._door.enter():

@@ -23,12 +23,12 @@ class Fault(NamedTuple):
 
 def describe_fault(error: Exception, api_key: str | None) -> Fault:
     """Messages quote the client and the engine, so the key is struck out of them."""
-    status, message, field, code = fault = _describe(error)
-    if not api_key:
-        return fault
-    return Fault(
-        status, message.replace(api_key, "***"), field and field.replace(api_key, "***"), code
-    )
+    status, message, field, code = _describe(error)
+    return Fault(status, hide_key(message, api_key), field and hide_key(field, api_key), code)
+
+
+def hide_key(text: str, api_key: str | None) -> str:
+    return text.replace(api_key, "***") if api_key else text
 
 
 def _describe(error: Exception) -> Fault:

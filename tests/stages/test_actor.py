@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from stages.actor import Counters, portable_error
+from stages.actor import Counters, Load, portable_error
 from stages.errors import DeviceError, ModelError, StrataError
 from stages.messages import Segment, Window
 
@@ -18,6 +18,16 @@ def test_only_windows_whose_rows_are_all_outputs_count_as_decoding():
     for power, sizes in enumerate([[(5, 1)], [(1, 1)], [(1, 1), (4, 4)], [(1, 1), (2, 1)], []]):
         counters.count(window(*sizes), 2**power)
     assert counters == Counters(5, 14, 31, 2, 6, 6)
+
+
+def test_the_busy_share_follows_recent_work_and_counts_the_window_in_hand():
+    load = Load()
+    for start in np.arange(100, 120, 0.004):
+        load.turn(start, busy=True)
+        load.turn(start + 0.003, busy=False)
+    assert load.share(120) == pytest.approx(0.75, abs=0.01) and load.share(140) < 0.01
+    load.turn(140, busy=True)
+    assert load.share(150) > 0.99
 
 
 @pytest.mark.parametrize(
