@@ -26,7 +26,7 @@ from rich.console import Console
 
 from stages.errors import StrataError
 from stages.weights.checkpoint import Checkpoint, open_checkpoint
-from strata.bench.cases import REPEAT_PROMPT_TOKENS, SHORTEST_PROMPT, Case
+from strata.bench.cases import REPEAT_PROMPT_TOKENS, SHORTEST_PROMPT, Case, Workload
 from strata.bench.client import Client
 from strata.bench.launch import launched
 from strata.bench.results import Figures, medians, out_of, print_columns, spread
@@ -162,7 +162,7 @@ def servers_for(commands: Sequence[Sequence[str]], temperature: float) -> Iterat
     log = StringIO()
     try:
         with launched(commands, Console(file=log)) as urls:
-            yield [Runs(Client(url, None), {"temperature": temperature}) for url in urls]
+            yield [Runs(Client(url, None), Workload([], 1, greedy=not temperature)) for url in urls]
     except StrataError:
         print(*log.getvalue().splitlines()[-LOG_LINES:], sep="\n", file=sys.stderr)
         raise

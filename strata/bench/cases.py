@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, structs
 
@@ -14,22 +14,52 @@ from strata.settings import SettingsError
 SHORTEST_PROMPT = 2
 DECODE_TOKENS = 128
 REPEAT_PROMPT_TOKENS = 32
+STREAM_PROMPT_TOKENS = 512
 AGENT_PROMPT_TOKENS = 4000  # the most that a conversation grows to
 AGENT_REPLY_TOKENS = 32
 MAX_CONVERSATIONS = 256
 
+_RECORD = {
+    "kind": {"enum": ["bug", "feature", "question"]},
+    "urgent": {"type": "boolean"},
+    "rank": {"type": "integer", "minimum": 0, "maximum": 9999},
+    "summary": {"type": "string"},
+}
+# A schema excludes `ignore_eos`, so it asks for more records than any reply can hold.
+SCHEMA = {
+    "type": "array",
+    "minItems": 10_000,
+    "items": {
+        "type": "object",
+        "properties": _RECORD,
+        "required": list(_RECORD),
+        "additionalProperties": False,
+    },
+}
+# What each mode adds to a request.
+MODES: dict[str, dict[str, Any]] = {
+    "greedy": {"temperature": 0},
+    "penalties": {"presence_penalty": 1.5, "frequency_penalty": 0.1, "repetition_penalty": 1.05},
+    "logprobs": {"logprobs": 5},
+    "schema": {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
+}
+
 
 class Case(Struct, frozen=True):
-    kind: Literal["decode", "repeat", "streams", "prompt", "stall", "agents"]
+    kind: Literal["decode", "text", "repeat", "streams", "prompt", "stall", "agents"]
     prompt_tokens: int
     decode_tokens: int = 0  # after the first token, which the prompt's last window gives
     conversations: int = 1
+    mode: str | None = None  # of MODES
 
     def __str__(self) -> str:
         prompt, decode = f"{self.prompt_tokens:,}", f"{self.decode_tokens:,}"
         deep = self.prompt_tokens > SHORTEST_PROMPT
         return {
-            "decode": f"decode {decode}" + f" at depth {prompt}" * deep,
+            "decode": f"decode {decode}"
+            + f" at depth {prompt}" * deep
+            + f", {self.mode}" * bool(self.mode),
+            "text": f"decode {decode} after --prompt",
             "repeat": f"repeat {decode}",
             "streams": f"{self.conversations} streams {prompt}+{decode}",
             "prompt": f"prompt of {prompt}",
@@ -54,7 +84,10 @@ class Case(Struct, frozen=True):
 class Workload(Struct, frozen=True):
     cases: Sequence[Case]
     repeats: int
-    greedy: bool
+    greedy: bool = False
+    text: str = ""  # the prompt of a "text" case
+    cache_depth: bool = False  # a depth's prompt is read once, in the warm-up
+    seed: int | None = None  # with one, every server gets the same requests
 
     @property
     def sampling(self) -> dict[str, float]:
@@ -69,20 +102,26 @@ def plan_cases(
     prompt_tokens: str,
     depths: str,
     decode_tokens: int,
-    repeat_token: bool,
     streams: str,
-    stream_prompt: int,
-    stream_decode: int,
-    stall_prompt: int,
-    agents: int,
+    text: str | None = None,
+    modes: str | None = None,
+    repeat_token: bool = False,
+    stream_prompt: int = STREAM_PROMPT_TOKENS,
+    stream_decode: int = DECODE_TOKENS,
+    stall_prompt: int = 0,
+    agents: int = 0,
 ) -> list[Case]:
     cases = [
         Case("decode", max(depth, SHORTEST_PROMPT), decode_tokens)
         for depth in _counts("--depth", depths)
         if decode_tokens
     ]
+    reply_tokens = decode_tokens or DECODE_TOKENS
+    if text is not None:
+        cases.insert(0, Case("text", SHORTEST_PROMPT, reply_tokens))
+    cases += [Case("decode", SHORTEST_PROMPT, reply_tokens, mode=mode) for mode in _modes(modes)]
     if repeat_token:
-        cases.append(Case("repeat", REPEAT_PROMPT_TOKENS, decode_tokens or DECODE_TOKENS))
+        cases.append(Case("repeat", REPEAT_PROMPT_TOKENS, reply_tokens))
     counts = _counts("--streams", streams)
     if max(counts) > MAX_CONVERSATIONS:
         raise SettingsError(f"--streams takes at most {MAX_CONVERSATIONS}, not {max(counts)}")
@@ -95,6 +134,13 @@ def plan_cases(
     if not cases:
         raise SettingsError("--decode-tokens 0 and --prompt-tokens 0 leave nothing to time")
     return cases
+
+
+def _modes(text: str | None) -> list[str]:
+    names = [] if text is None else [word.strip() for word in text.split(",")]
+    if not set(names) <= MODES.keys():
+        raise SettingsError(f"--modes needs a list out of {','.join(MODES)}, not {text!r}")
+    return names
 
 
 def _counts(flag: str, text: str) -> list[int]:

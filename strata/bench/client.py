@@ -31,6 +31,16 @@ class Model(Struct):
     vocab_size: int
 
 
+class _CachedLayer(Struct):
+    hits: int
+    fetches: int
+    cpu_misses: int
+
+
+class ExpertCache(Struct):
+    layers: list[_CachedLayer]
+
+
 class Stage(Struct):
     device: str
     decode_rows: int
@@ -39,6 +49,8 @@ class Stage(Struct):
     device_model: str
     skipped_windows: int = 0  # decode windows that held nothing but failed guesses
     cpus: list[int] = []  # its own; empty if it shares them
+    pid: int = 0
+    expert_cache: ExpertCache | None = None
 
 
 class Timings(Struct, frozen=True):
@@ -71,7 +83,7 @@ class Line:
 
 
 class _Choice(Struct):
-    token_ids: list[int]
+    token_ids: list[int] = []  # a chat opens with none
 
 
 class _Error(Struct):
@@ -109,13 +121,16 @@ class Client:
             self._headers["Authorization"] = f"Bearer {api_key}"
 
     def model(self) -> Model:
-        return self._get("/v1/models", _Models).data[0]
+        return self.fetch("/v1/models", _Models).data[0]
 
     def stages(self) -> list[Stage]:
-        return self._get("/v1/stages", _Stages).stages
+        return self.fetch("/v1/stages", _Stages).stages
+
+    def devices(self) -> list[str]:
+        return [f"{stage.device_model} ({stage.device})" for stage in self.stages()]
 
     def config(self) -> dict[str, Any]:
-        return self._get("/v1/config", dict[str, Any])
+        return self.fetch("/v1/config", dict[str, Any])
 
     def complete(
         self,
@@ -125,11 +140,15 @@ class Client:
         line: Line | None = None,
     ) -> Reply:
         """`options` are further fields of the request. Unless they say so, no prefix is reused."""
-        fixed = {"stream": True, "ignore_eos": True, "return_token_ids": True}
-        fields = {"prompt": prompt, "max_tokens": tokens, "cache_prompt": False, **options, **fixed}
-        body = msgspec.json.encode(fields)
+        path = "/v1/completions"
+        fields: dict[str, Any] = {"prompt": prompt, "ignore_eos": True}
+        if "response_format" in options:  # only a chat takes one
+            path = "/v1/chat/completions"
+            fields = {"messages": [{"role": "user", "content": prompt}], "enable_thinking": False}
+        fields |= {"max_tokens": tokens, "cache_prompt": False, **options}
+        body = msgspec.json.encode(fields | {"stream": True, "return_token_ids": True})
         sent = time.perf_counter()
-        with self._open("/v1/completions", body) as response:
+        with self._open(path, body) as response:
             texts, hung_up = _read_events(response, line or Line())  # parsed once off the clock
             events = [(moment, msgspec.json.decode(text, type=_Event)) for moment, text in texts]
         arrivals = [moment for moment, e in events for c in e.choices for _ in c.token_ids]
@@ -140,8 +159,9 @@ class Client:
         ids = [token for _, e in events for c in e.choices for token in c.token_ids]
         return Reply(sent, arrivals, last.timings or Timings(), ids)
 
-    def _get(self, path: str, kind: type[T]) -> T:
-        with self._open(path) as response:
+    def fetch(self, path: str, kind: type[T], fields: Mapping[str, Any] | None = None) -> T:
+        """A GET, or with `fields` a POST."""
+        with self._open(path, msgspec.json.encode(fields) if fields else None) as response:
             return msgspec.json.decode(response.read(), type=kind)
 
     @contextmanager

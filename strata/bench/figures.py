@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import pairwise
-from operator import truediv
+from operator import sub, truediv
 from statistics import median
 
 from strata.bench.client import BenchError, Reply, Stage
@@ -89,6 +89,18 @@ def per_window(seconds: float, before: Sequence[Stage], after: Sequence[Stage]) 
         / (new.decode_windows - old.decode_windows),
         **({"outside_ms": window_ms - stages_ms} if window_ms >= stages_ms else {}),
     }
+
+
+def hit_rate(before: Sequence[Stage], after: Sequence[Stage]) -> float | None:
+    """Of the expert caches between two counts, if the stages have any."""
+
+    def count(stages: Sequence[Stage]) -> tuple[int, int]:
+        layers = [layer for s in stages if s.expert_cache for layer in s.expert_cache.layers]
+        hits = sum(layer.hits for layer in layers)
+        return hits, hits + sum(layer.fetches + layer.cpu_misses for layer in layers)
+
+    hits, uses = map(sub, count(after), count(before))
+    return hits / uses if uses else None
 
 
 def first_token_ms(replies: Sequence[Reply]) -> float:

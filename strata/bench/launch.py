@@ -43,7 +43,7 @@ def launched(commands: Sequence[Sequence[str]], console: Console) -> Iterator[li
             ready = list(map(_await_url, children, queues))
         yield ready
     finally:
-        _stop(children)
+        stop(children)
         for relay in relays:
             relay.join(timeout=1)
 
@@ -57,7 +57,7 @@ def _spawn(words: Sequence[str]) -> subprocess.Popen[str]:
         text=True,
         errors="replace",
         start_new_session=True,  # or Ctrl-C and our own signal would both reach it
-        preexec_fn=_end_with_parent if sys.platform == "linux" else None,
+        preexec_fn=end_with_parent,
     )
 
 
@@ -68,7 +68,7 @@ def _await_url(child: subprocess.Popen[str], urls: SimpleQueue[str | None]) -> s
     return url
 
 
-def _stop(children: Sequence[subprocess.Popen[str]]) -> None:
+def stop(children: Sequence[subprocess.Popen[str]]) -> None:
     for child in children:
         child.terminate()
     for child in children:
@@ -79,9 +79,10 @@ def _stop(children: Sequence[subprocess.Popen[str]]) -> None:
             child.wait()
 
 
-def _end_with_parent() -> None:
+def end_with_parent() -> None:
     """A benchmark that is killed must not leave a server holding the GPUs."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 def _relay(log: IO[str], console: Console, urls: SimpleQueue[str | None]) -> None:

@@ -11,6 +11,7 @@ from msgspec import Struct, structs
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from strata.bench.cases import Case
 from strata.settings.report import print_line
@@ -33,6 +34,7 @@ class Figures(Struct, frozen=True, kw_only=True):
     accepted_drafts: float | None = None
     guesses: float | None = None
     held_guesses: float | None = None
+    hit_rate: float | None = None  # of the expert cache, in a decode case
     longest_gap_ms: float | None = None
     cached_share: float | None = None  # of the prompts' tokens that were sent before
 
@@ -43,10 +45,23 @@ def medians(runs: Sequence[Figures]) -> Figures:
     return Figures(**{name: median(values) for name, values in measured.items() if values})
 
 
+class PeerResult(Struct, frozen=True):
+    """llama.cpp's time for the same work, on its own clock."""
+
+    tokens_per_second: float  # the median
+    command: list[str]
+
+
 class CaseResult(Struct, frozen=True):
     case: Case
     median: Figures
     runs: list[Figures]
+    peer: PeerResult | None = None
+
+    def __str__(self) -> str:
+        middle = self.median
+        speed = f"{middle.tokens_per_second:,.1f} tok/s, " if middle.tokens_per_second else ""
+        return f"{self.case}: {speed}first token {middle.first_token_ms:,.1f} ms"
 
 
 class Result(Struct, frozen=True, kw_only=True):
@@ -61,8 +76,16 @@ class Result(Struct, frozen=True, kw_only=True):
     config: dict[str, Any]  # the server's
 
 
-def to_json(result: Result) -> str:
+def to_json(result: object) -> str:
     return msgspec.json.format(msgspec.json.encode(result)).decode()
+
+
+def number(value: float | None, decimals: int = 1) -> str:
+    return "" if value is None else f"{value:,.{decimals}f}"
+
+
+def percent(share: float | None) -> str:
+    return "" if share is None else f"{share:.1%}"
 
 
 def spread(values: Sequence[float | None], decimals: int = 0) -> str:
@@ -81,7 +104,7 @@ def print_columns(console: Console, rows: Sequence[dict[str, str]]) -> None:
     for heading in others:
         table.add_column(heading, justify="right")
     for row in rows:
-        table.add_row(*(row[heading] for heading in (first, *others)))
+        table.add_row(*(Text(row[heading]) for heading in (first, *others)))
     table.width = console.measure(table, options=console.options.update_width(1000)).maximum
     console.print(table, crop=False)
 
@@ -108,14 +131,12 @@ def print_table(result: Result, console: Console) -> None:
 
 
 def _row(entry: CaseResult) -> dict[str, str]:
-    def number(value: float | None, decimals: int = 1) -> str:
-        return "" if value is None else f"{value:,.{decimals}f}"
-
     middle = entry.median
     return {
         "case": str(entry.case),
         "tok/s": number(middle.tokens_per_second),
         "range": spread([run.tokens_per_second for run in entry.runs]),
+        "llama.cpp\ntok/s": number(entry.peer.tokens_per_second if entry.peer else None),
         "server\ntok/s": number(middle.server_tokens_per_second),
         "overall\ntok/s": number(middle.overall_tokens_per_second),
         "first\ntoken ms": number(middle.first_token_ms),
@@ -123,6 +144,7 @@ def _row(entry: CaseResult) -> dict[str, str]:
         "stages\nms": number(middle.stages_ms, 3),
         "outside\nms": number(middle.outside_ms, 3),
         "window\nrows": number(middle.window_rows, 2),
+        "cache\nhits": percent(middle.hit_rate),
         "drafts\naccepted": out_of(middle.accepted_drafts, middle.drafts),
         "guesses\nheld": out_of(middle.held_guesses, middle.guesses),
     }

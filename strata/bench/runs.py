@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import random
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Any
@@ -12,32 +13,44 @@ from typing import Any
 from msgspec import structs
 
 from strata.bench import agents, figures
-from strata.bench.cases import SHORTEST_PROMPT, Case
+from strata.bench.cases import MODES, SHORTEST_PROMPT, Case, Workload
 from strata.bench.client import BenchError, Client, Line, Reply
 from strata.bench.results import Figures
 
 _MOST_LENGTHENING = 8
 _SURE_BIAS = 100
+_SCHEMA_PROMPT = "List the open tickets."
 
 
 class Runs:
-    """Times cases on one server. `sampling` goes into every request."""
+    """Times cases on one server."""
 
-    def __init__(self, client: Client, sampling: Mapping[str, float]) -> None:
+    def __init__(self, client: Client, workload: Workload) -> None:
         self.client = client
         self.model = client.model()
         self.config = client.config()
-        self._sampling = sampling
+        self._workload = workload
+        self._sampling = workload.sampling
+        # Unseeded, no run finds its prompt in a cache, not even in another benchmark's.
+        self._random = random.Random()
+        self._rounds: Counter[Case] = Counter()
+        self._deep_prompts: dict[Case, list[int]] = {}
         self._lengthened: dict[Case, int] = {}  # the tokens that its streams now decode
 
     def time(self, case: Case) -> Figures:
         if case.slots > 1 and case.slots > (batch := self.config["settings"]["batch"]["effective"]):
             raise BenchError(f"it needs --batch {case.slots}, and the server runs with {batch}")
+        if self._workload.seed is not None:
+            self._random.seed(f"{self._workload.seed} {case} {self._rounds[case]}")
+            self._sampling = {**self._sampling, "seed": self._random.getrandbits(31)}
+            self._rounds[case] += 1
         match case.kind:
             case "prompt":
                 return figures.of_prompt(self.ask(case), case.prompt_tokens)
             case "decode":
-                return self.decode(self._random_tokens(case.prompt_tokens), case.decode_tokens)
+                return self._decode(case)
+            case "text":
+                return self.decode(self._workload.text, case.decode_tokens)
             case "repeat":
                 return self._repeat(case)
             case "streams":
@@ -54,15 +67,26 @@ class Runs:
             for case, tokens in self._lengthened.items()
         ]
 
-    def ask(self, case: Case, line: Line | None = None) -> Reply:
-        prompt = self._random_tokens(case.prompt_tokens)
+    def ask(self, case: Case, line: Line | None = None, prompt: list[int] | None = None) -> Reply:
+        prompt = prompt or self._random_tokens(case.prompt_tokens)
         return self.client.complete(prompt, 1 + case.decode_tokens, self._sampling, line)
 
     def decode(self, prompt: list[int] | str, tokens: int, **options: Any) -> Figures:
         before = self.client.stages()
         reply = self.client.complete(prompt, 1 + tokens, {**self._sampling, **options})
         seconds = reply.arrivals[-1] - reply.arrivals[0]
-        return figures.of_decode(reply, figures.per_window(seconds, before, self.client.stages()))
+        after = self.client.stages()
+        found = figures.of_decode(reply, figures.per_window(seconds, before, after))
+        return structs.replace(found, hit_rate=figures.hit_rate(before, after))
+
+    def _decode(self, case: Case) -> Figures:
+        prompt = self._random_tokens(case.prompt_tokens)
+        options = MODES[case.mode] if case.mode else {}
+        if case.mode == "schema":
+            return self.decode(_SCHEMA_PROMPT, case.decode_tokens, **options)
+        if self._workload.cache_depth and case.prompt_tokens > SHORTEST_PROMPT:
+            prompt, options = self._deep_prompts.setdefault(case, prompt), {"cache_prompt": True}
+        return self.decode(prompt, case.decode_tokens, **options)
 
     def _repeat(self, case: Case) -> Figures:
         *head, token = self._random_tokens(case.prompt_tokens // 4 + 1)
@@ -106,15 +130,19 @@ class Runs:
         """Enters once every request has its first token, and hangs up on the way out."""
         lines = [Line() for _ in cases]
 
-        def ask(case: Case, line: Line) -> Reply:
+        prompts = [self._random_tokens(case.prompt_tokens) for case in cases]  # in a fixed order
+
+        def ask(case: Case, line: Line, prompt: list[int]) -> Reply:
             try:
-                return self.ask(case, line)
+                return self.ask(case, line, prompt)
             finally:
                 line.begun.set()  # or a request that fails would be waited for
 
         with ThreadPoolExecutor(len(cases)) as pool:
             try:
-                replies = [pool.submit(ask, *each) for each in zip(cases, lines, strict=True)]
+                replies = [
+                    pool.submit(ask, *each) for each in zip(cases, lines, prompts, strict=True)
+                ]
                 for line in lines:
                     line.begun.wait()
                 yield replies
@@ -126,5 +154,4 @@ class Runs:
         return self.client.complete(prompt, tokens, {**self._sampling, "cache_prompt": True})
 
     def _random_tokens(self, count: int) -> list[int]:
-        # Unseeded, so that no run, not even another benchmark's, finds its prompt in a cache.
-        return random.choices(range(self.model.vocab_size), k=count)
+        return self._random.choices(range(self.model.vocab_size), k=count)

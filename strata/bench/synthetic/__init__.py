@@ -6,7 +6,7 @@ whatever the number of threads.
 
 What differs from the real files:
 
-* There is no tokenizer (token ids only).
+* There is no tokenizer (token ids only), or under `Preset.tokenizer` a made-up one.
 * The multi-token-prediction (MTP) block is always in the model's own file. It is as random as
   the rest, so it costs what a real one does and its drafts are almost never accepted.
 * Flash-Next's n-gram table is cut from 28.8 GB to about 1 GB. A token reads the same
@@ -17,6 +17,6 @@ What differs from the real files:
 """
 
 from strata.bench.synthetic.presets import PRESETS, Preset
-from strata.bench.synthetic.writer import write_gguf
+from strata.bench.synthetic.writer import reskew, write_gguf
 
-__all__ = ["PRESETS", "Preset", "write_gguf"]
+__all__ = ["PRESETS", "Preset", "reskew", "write_gguf"]

@@ -29,7 +29,14 @@ def _set_scales(blocks: Bytes, format_name: str, scales: NDArray[np.floating]) -
     def store(offset: int, values: NDArray[np.floating]) -> None:
         blocks[:, offset : offset + 2] = values.astype("<f2").view(np.uint8).reshape(-1, 2)
 
+    if format_name == "IQ1_M":  # its scale lies in the top four bits of four 16-bit words
+        words = blocks[:, FORMATS[format_name].offset("scales") :].view("<u2")
+        nibbles = scales.astype("<f2").view("<u2")[:, None] >> np.arange(0, 16, 4) & 0xF
+        words[:] = words & 0x0FFF | nibbles << 12
+        return
     store(FORMATS[format_name].offset("d"), scales)
+    if format_name == "Q5_1":  # a weight is d * code + dmin
+        store(FORMATS[format_name].offset("dmin"), scales * -15.5)
     if format_name in ("Q4_K", "Q5_K"):
         # A weight is d * scale * code - dmin * min. Copying each 6-bit scale into its
         # min, with dmin at d times the middle code, centres the weights on zero.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -11,8 +12,8 @@ from stages.weights.gguf_model import GgufDescription
 from stages.weights.inventory import Inventory
 from stages.weights.spec import ModelSpec
 from strata.bench.synthetic.blocks import labelled_rng
+from strata.bench.synthetic.mixes import ATTENTION_INTERVAL
 from strata.bench.synthetic.presets import (
-    ATTENTION_INTERVAL,
     CONV_KERNEL,
     HEAD_DIM,
     HEADS_PER_NGRAM,
@@ -27,6 +28,7 @@ from strata.bench.synthetic.presets import (
     STREAMS,
     Preset,
 )
+from strata.bench.synthetic.tokenizer import add_tokenizer
 
 
 def add_metadata(writer: gguf.GGUFWriter, p: Preset) -> None:
@@ -83,7 +85,10 @@ def add_metadata(writer: gguf.GGUFWriter, p: Preset) -> None:
     writer.add_name(f"synthetic {p.arch} (random weights)")
     writer.add_file_type(p.file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    writer.add_tokenizer_model("none")
+    if p.tokenizer:
+        add_tokenizer(writer, p.vocab)
+    else:
+        writer.add_tokenizer_model("none")
     writer.add_layer_norm_rms_eps(1e-6)
     writer.add_rope_freq_base(1e7)
     for key, value in integers.items():
@@ -102,7 +107,7 @@ def preset_spec(preset: Preset) -> ModelSpec:
             return preset.vocab, False
 
     writer = gguf.GGUFWriter(None, preset.arch)
-    add_metadata(writer, preset)
+    add_metadata(writer, replace(preset, tokenizer=False))
     values = {key: entry.value for key, entry in writer.kv_data[0].items()}
     path = Path(preset.arch)
     return build_spec(Unwritten(path, values, Inventory(path, {})))

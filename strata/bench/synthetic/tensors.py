@@ -14,7 +14,7 @@ from stages.weights.gguf_model import gguf_name
 from stages.weights.layout import NGRAM_TABLE, Tensor, model_tensors, mtp_tensors
 from stages.weights.spec import ModelSpec
 from strata.bench.synthetic.metadata import preset_spec
-from strata.bench.synthetic.presets import MTP_FORMAT, Preset
+from strata.bench.synthetic.presets import Preset
 
 
 class Fill(Enum):
@@ -67,11 +67,11 @@ def _mtp_block(preset: Preset, spec: ModelSpec) -> Iterator[FileTensor]:
     for tensor in mtp_tensors(spec):
         if tensor.role == "nextn.embedding_proj":  # files hold it and the next side by side
             fused = tensor._replace(role="nextn.eh_proj", shape=(spec.width, 2 * spec.width))
-            yield _in_file(fused, spec, MTP_FORMAT)
+            yield _in_file(fused, spec, preset.mtp_format)
         elif tensor.kind == "norm":
             yield _in_file(tensor, spec)
         elif tensor.role != "nextn.hidden_proj":
-            yield _in_file(tensor, spec, preset.mtp_mix.get(tensor.role, MTP_FORMAT))
+            yield _in_file(tensor, spec, preset.mtp_mix.get(tensor.role, preset.mtp_format))
 
 
 def list_tensors(preset: Preset) -> list[FileTensor]:

@@ -119,6 +119,26 @@ def _write_file(
         list(executor.map(write_tensor, tensors, offsets))  # list() re-raises any failure
 
 
+def _check_arguments(seed: int, router_skew: float) -> None:
+    if seed < 0 or not 0 <= router_skew <= MAX_ROUTER_SKEW:
+        raise ModelError(f"The seed must be 0 or more, and the router skew 0 to {MAX_ROUTER_SKEW}")
+
+
+def reskew(path: Path, preset: Preset, router_skew: float, *, seed: int = 0) -> None:
+    """Turn the preset's file into that of another skew, which differs only in its routers."""
+    _check_arguments(seed, router_skew)
+    tensors = list_tensors(preset)
+    sizes = (
+        gguf.GGUFWriter.ggml_pad(tensor.nbytes, gguf.GGUF_DEFAULT_ALIGNMENT)
+        for tensor in reversed(tensors)
+    )
+    with path.open("r+b") as file:
+        for tensor, from_end in zip(reversed(tensors), accumulate(sizes), strict=True):
+            if tensor.fill is Fill.ROUTER:
+                file.seek(-from_end, os.SEEK_END)
+                file.write(_small_tensor(tensor, router_skew, labelled_rng(seed, tensor.name)).data)
+
+
 def write_gguf(
     path: Path, preset: Preset, *, seed: int = 0, router_skew: float = 0.0, threads: int = 8
 ) -> None:
@@ -126,8 +146,7 @@ def write_gguf(
 
     `router_skew` spreads the experts' popularity: 0 is uniform.
     """
-    if seed < 0 or not 0 <= router_skew <= MAX_ROUTER_SKEW:
-        raise ModelError(f"The seed must be 0 or more, and the router skew 0 to {MAX_ROUTER_SKEW}")
+    _check_arguments(seed, router_skew)
     if path.exists() and not path.is_file():
         raise ModelError(f"{path} cannot be written: it is not a plain file")
     tensors = list_tensors(preset)
