@@ -30,7 +30,8 @@ class Monitor:
         self._engine, self._model_name = engine, model_name
         self._asking, self._asked_at = asyncio.Lock(), -np.inf
         self._status: Status | None = None
-        self._run, self._now, self._last_failure = "", 0.0, None
+        self._run, self._now = "", 0.0
+        self._last_failure: str | None = None
         self._records: Records = np.empty(0, record_type(0))
 
     async def summary(self) -> Status:
@@ -43,7 +44,7 @@ class Monitor:
     async def status(self, run: str = "", after: int = 0) -> Status:
         """A caller that has seen `run` up to serial `after` gets only what has changed since."""
         status, records = await self.summary(), self._records
-        seen = np.count_nonzero(records["serial"] <= after) if run == status.run else 0
+        seen = int(np.count_nonzero(records["serial"] <= after)) if run == status.run else 0
         if seen == len(records):
             return status
         first = max(seen, len(records) - MOST_WINDOWS)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Sequence
+from operator import attrgetter
 
 from rich.console import Console
 from rich.text import Text
@@ -21,7 +22,13 @@ _MARKS = {
     "guessed": ("G", "green"),
     "discarded": ("X", "red"),
 }
-_RECENT_SECONDS = 10  # of work, for the speeds
+_RECENT_SECONDS = 5  # of work of each kind
+_RATIOS = {
+    "decode {:,.1f} tokens/s": ("decode_tokens", "decode_seconds"),
+    "prompt {:,.1f} tokens/s": ("prompt_tokens", "prompt_seconds"),
+    "{:.0%} of drafts accepted": ("accepted", "drafted"),
+    "{:.0%} of guesses held": ("held_guesses", "guesses"),
+}
 _LANE_WINDOWS = 16
 
 
@@ -37,14 +44,10 @@ def print_status(console: Console, status: Status, config: ConfigReport) -> None
     if status.driver:
         print_line(console, _describe_slots(status.driver))
     if status.windows:
-        print_line(console, _describe_speed(status.history[-_RECENT_SECONDS:]))
+        print_line(console, _describe_speed(status.history))
         _print_timeline(console, status.windows[-_LANE_WINDOWS:], status.now)
     console.print()
     _print_config(console, config)
-
-
-def _share(part: float, whole: float) -> str:
-    return f"{part / whole:.0%}" if whole else "-"
 
 
 def _print_stage(console: Console, stage: Stage) -> None:
@@ -66,7 +69,8 @@ def _print_stage(console: Console, stage: Stage) -> None:
 
 
 def _hit_rate(layers: Sequence[CachedLayer]) -> str:
-    return _share(sum(layer.hits for layer in layers), sum(layer.uses for layer in layers))
+    uses = sum(layer.uses for layer in layers)
+    return f"{sum(layer.hits for layer in layers) / uses:.0%}" if uses else "-"
 
 
 def _describe_slots(driver: Driver) -> str:
@@ -78,20 +82,14 @@ def _describe_slots(driver: Driver) -> str:
     )
 
 
-def _describe_speed(seconds: Sequence[Second]) -> str:
-    def total(name: str) -> float:
-        return sum(getattr(second, name) for second in seconds)
-
-    parts = [
-        f"{work} {total(f'{work}_tokens') / spent:,.1f} tokens/s"
-        for work in ("decode", "prompt")
-        if (spent := total(f"{work}_seconds"))
-    ]
-    if drafted := total("drafted"):
-        parts.append(f"{_share(total('accepted'), drafted)} of drafts accepted")
-    if guesses := total("guesses"):
-        parts.append(f"{_share(total('held_guesses'), guesses)} of guesses held")
-    return f"latest speed: {', '.join(parts)}"
+def _describe_speed(history: Sequence[Second]) -> str:
+    phrases = []
+    for phrase, names in _RATIOS.items():
+        pairs = [pair for pair in map(attrgetter(*names), history) if pair[1]]
+        if recent := pairs[-_RECENT_SECONDS:]:
+            part, whole = map(sum, zip(*recent, strict=True))
+            phrases.append(phrase.format(part / whole))
+    return f"latest speed: {', '.join(phrases)}"
 
 
 def _print_timeline(console: Console, windows: Sequence[Crossing], now: float) -> None:
@@ -118,10 +116,11 @@ def _print_config(console: Console, config: ConfigReport) -> None:
     print_line(console, f"effective config {config.fingerprint}, where it is not the default:")
     for name, setting in config.settings.items():
         row = f"{name:<22} {as_text(setting.effective)}"
-        if setting.reason:
+        given = setting.source != "default"
+        if given and setting.reason:
             asked = f"asked {as_text(setting.requested)}: {setting.reason}"
             print_line(console, f"* {row} ({asked})", "yellow")
-        elif setting.source != "default" or setting.requested != setting.effective:
-            print_line(console, f"  {row}")
+        elif given or setting.effective not in (None, setting.requested):
+            print_line(console, f"  {row} ({setting.reason})" if setting.reason else f"  {row}")
     for notice in config.notices:
         print_line(console, f"notice: {notice}", "yellow")

@@ -1,12 +1,12 @@
 // Speed and acceptance over the last two minutes.
 
 import { begin, explain, roundUp } from "./canvas.js";
-import { $, figure, fill, number, percent, rate, sum } from "./dom.js";
+import { $, figure, fill, percent, rate, sum } from "./dom.js";
 
 const SPAN_SECONDS = 120;
 const RECENT_SECONDS = 5; // of work, for the figures
 const JOINED_SECONDS = 3; // points that are further apart get no line
-const [HEIGHT, TOP, AXIS, MARGIN] = [104, 6, 18, 40]; // pixels
+const [HEIGHT, TOP, AXIS, MARGIN] = [104, 6, 18, 38]; // pixels
 
 // Each line is one count of a second over another.
 const line = (label, colour, part, whole) => ({ label, colour, part, whole });
@@ -19,6 +19,7 @@ const ACCEPTANCE = [
   line("guesses held", "guessed", "held_guesses", "guesses"),
 ];
 
+const compact = new Intl.NumberFormat("en", { notation: "compact" });
 let history = [];
 
 export function hearHistory(status, isNew) {
@@ -56,7 +57,7 @@ function drawChart(panel, lines, now, format, most) {
   const canvas = panel.querySelector("canvas");
   const paper = begin(canvas, HEIGHT);
   const { width, label, box } = paper;
-  const [right, bottom] = [width - (most ? 3 : MARGIN + 4), HEIGHT - AXIS];
+  const [right, bottom] = [width - (most ? 3 : MARGIN - 8), HEIGHT - AXIS];
   const x = (at) => right - ((Math.floor(now) - at) / SPAN_SECONDS) * (right - MARGIN);
   const y = (share) => bottom - share * (bottom - TOP);
   for (const share of [0, 0.5, 1]) box("line", MARGIN, Math.round(y(share)), right - MARGIN, 1);
@@ -70,7 +71,7 @@ function drawChart(panel, lines, now, format, most) {
     drawLine(paper, each.colour, points);
     if (most ? index : !values.length) return;
     for (const share of [0, 0.5, 1]) {
-      const text = most ? format(share) : number(share * top);
+      const text = most ? format(share) : compact.format(share * top);
       const place = index ? [right + 6, y(share), "left"] : [MARGIN - 6, y(share), "right"];
       label(text, ...place, most ? "muted" : each.colour);
     }

@@ -35,13 +35,11 @@ function kindOf({ requested, effective, source, reason }) {
 
 function row([name, setting]) {
   const [asked, used, kind] = [text(setting.requested), text(setting.effective), kindOf(setting)];
-  const value = el("td", {}, used);
-  if (setting.reason) {
-    if (asked !== used) value.prepend(el("s", { title: "What was asked" }, asked));
-    value.append(el(kind === "changed" ? "p.reason" : "p.reason.note", {}, setting.reason));
-  }
+  const value = setting.reason && asked !== used ? `${asked} → ${used}` : used;
   const source = kind === "settled" && asked === "auto" ? "auto" : setting.source;
-  return el(`tr.${kind}`, {}, el("th", { scope: "row" }, name), value, el("td", {}, source));
+  const item = el(`li.${kind}`, {}, el("span", {}, name), el("span", {}, value), el("span.source", {}, source));
+  if (setting.reason) item.append(el(kind === "changed" ? "p.reason" : "p.reason.note", {}, setting.reason));
+  return item;
 }
 
 export function showConfig(latest = config) {
@@ -49,7 +47,7 @@ export function showConfig(latest = config) {
   const kinds = $("#defaults").checked ? KINDS : KINDS.slice(0, -1);
   const settings = Object.entries(config.settings);
   const shown = kinds.flatMap((kind) => settings.filter(([, setting]) => kindOf(setting) === kind));
-  fill($("#config tbody"), ...shown.map(row));
+  fill($("#settings"), ...shown.map(row));
   fill($("#argv"), ...argvLines(config));
   fill($("#fingerprint"), config.fingerprint);
   fill($("#notices"), ...config.notices.map((notice) => el("li", {}, `Notice: ${notice}`)));

@@ -41,8 +41,8 @@ function caption(index, { layers, slots, home, columns }) {
   const share = (rows, name) => percent(sum(rows, (row) => row[name]) / sum(rows, usesOf), 1);
   const lately = columns.length ? ` (${share(columns.slice(-5).flat(), "hits")} lately)` : "";
   const misses = `${share(layers, "fetches")} fetched, ${share(layers, "cpu_misses")} on the CPU`;
-  const rest = `${lately}, ${misses} · ${plural(slots, "slot")}, the rest ${home}`;
-  return [el("b", {}, `Stage ${index}: ${share(layers, "hits")} hits`), rest];
+  const rest = `${misses} · ${plural(slots, "slot")} · ${home}`;
+  return [el("b", {}, `Stage ${index}: ${share(layers, "hits")} hits`), lately, el("br"), rest];
 }
 
 function drawMap({ canvas, layers, columns }) {
@@ -88,7 +88,8 @@ export function drawExperts({ stages }) {
   }
   const maps = [...caches.values()].map((cache) => cache.canvas.parentNode);
   const holder = panel.querySelector(".maps");
-  if (holder.firstChild !== maps[0] || holder.children.length !== maps.length) holder.replaceChildren(...maps);
+  const isSame = holder.children.length === maps.length && holder.firstChild === (maps[0] ?? null);
+  if (!isSame) holder.replaceChildren(...maps);
   caches.forEach(drawMap);
 }
 

@@ -23,7 +23,7 @@ export function showSlots({ driver, slots }) {
   const uses = new Map(slots.map((use) => [use.slot, use]));
   const labelled = driver.slots <= MOST_LABELLED;
   const cells = Array.from({ length: driver.slots }, (_, slot) => cell(slot, uses.get(slot), labelled));
-  const size = labelled ? 72 : driver.slots <= 64 ? 20 : 9;
+  const size = labelled ? 56 : driver.slots <= 64 ? 20 : 9;
   const { pages, cached_pages: cached } = driver;
   const used = pages - driver.free_pages;
   fill(
@@ -33,7 +33,7 @@ export function showSlots({ driver, slots }) {
       {},
       figure("running", `${slots.length} of ${driver.slots}`),
       figure("waiting", number(driver.waiting)),
-      figure("cached prefixes", number(driver.cached_prefixes)),
+      figure("prefixes", number(driver.cached_prefixes)),
     ),
     el("ol.cells", { style: { "--cell": `${size}px` } }, ...cells),
     meter("KV pages", `${number(used)} in use, ${number(cached)} cached, of ${number(pages)}`, [

@@ -6,7 +6,7 @@ import { $, duration, el, fill, number, percent, plural, sum } from "./dom.js";
 
 const KEPT_WINDOWS = 8192;
 const [LEFT, LANE, GAP, AXIS] = [56, 32, 14, 22]; // pixels
-const WINDOW_PIXELS = 30; // what an unzoomed view gives the average window
+const WINDOW_PIXELS = 38; // what an unzoomed view gives the average window
 const PAUSE_SECONDS = 1; // an unzoomed view does not reach back over a longer one
 
 const canvas = $("#timeline canvas");
@@ -57,6 +57,7 @@ function summary(shown) {
     const share = percent(overlap(shown, view.end - view.span, view.end));
     sentences.push(`Stages overlap for ${share} of their working time.`);
   }
+  if (shown.length < canvas.clientWidth / 20) sentences.push("Numbers are rows.");
   const idle = status.now - view.end;
   if (!held && idle > 2) sentences.push(`The last came back ${duration(Math.round(idle))} ago.`);
   return sentences.join(" ");
@@ -85,7 +86,7 @@ function drawWindows(paper, shown) {
   const scale = (width - LEFT) / view.span;
   const x = (at) => width - (view.end - at) * scale;
   const hatch = hatching(paper);
-  const roomy = shown.length < width / 8;
+  const roomy = sum(shown, (each) => Math.max(...each.seconds)) * scale > 6 * shown.length;
   for (const { kind, rows, starts, seconds } of shown) {
     pen.strokeStyle = colour(kind);
     starts.forEach((start, stage) => {
@@ -101,7 +102,7 @@ function drawWindows(paper, shown) {
         pen.lineTo(left + 1, y + 1);
       }
       pen.stroke();
-      if (kind !== "discarded" && size > pen.measureText(rows).width + 6) {
+      if (kind !== "discarded" && size > pen.measureText(rows).width + 4) {
         label(rows, left + size / 2, y + LANE / 2 + 1, "center", "panel");
       }
     });
@@ -134,7 +135,7 @@ export function drawTimeline(latest = status) {
   const all = held?.windows ?? windows;
   if (!all.length) {
     view = null;
-    return fill($("#timeline-note"), "No windows yet. Send a request, or use the chat box below.");
+    return fill($("#timeline-note"), "No windows yet. Send a request, or use the chat box.");
   }
   view = held?.view ?? liveView(width - LEFT);
   const shown = all.filter((each) => each.back > view.end - view.span && each.sent < view.end);

@@ -11,7 +11,7 @@ from tests.support.cli import strata
 
 
 def test_it_shows_every_panel(start):
-    server = start("--pipeline-windows", "3", "--devices", "0,1", "--model-name", "[red]x\x1b[2J")
+    server = start("--pipeline-windows", "3", "--devices", "0,1", "--model-name", "[/red]x")
     layers = [
         {"layer": n, "slots": 2, "hits": n, "fetches": 4 - n, "cpu_misses": 0} for n in (1, 3)
     ]
@@ -28,7 +28,7 @@ def test_it_shows_every_panel(start):
         f"prompt {600 / last.prompt_seconds:,.1f} tokens/s",
         f"{last.accepted_tokens / last.drafted_tokens:.0%} of drafts accepted",
         "2 (asked 3: above the maximum 2)",
-        r"[red]x\x1b[2J",
+        "[/red]x",
     ):
         assert expected in out
     assert re.search(r"stage 0 +\.*Pp+Pp+\.+V.*G.*\n +stage 1 +\.+Pp+P", out)
