@@ -3,22 +3,20 @@
 import json
 import sys
 from io import TextIOWrapper
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 from typer import Option
 from typer.core import TyperCommand
 
-from stages.errors import ModelError, StrataError
+from stages.errors import StrataError
 from strata.bench.command import bench
+from strata.bench.sweep_command import sweep
 from strata.dashboard.command import status
-from strata.options import AsJson, finite, require_model, resolve_words
+from strata.options import AsJson, finite, require_model, resolve_words, with_model
 from strata.settings import Config, SettingsError, reference
 from strata.settings.report import Report, print_line
-
-if TYPE_CHECKING:
-    from strata.cluster.forecast import Forecast
 
 
 class Command(TyperCommand):
@@ -123,7 +121,7 @@ def show_config(
     if schema:
         print(json.dumps(reference.schema(), indent=2))
         return
-    config, forecast = _with_local_model(config)
+    config, forecast = with_model(config, download=False)
     if as_json:
         print(json.dumps(config.to_json() | {"plan": forecast and forecast.to_json()}, indent=2))
         return
@@ -134,33 +132,8 @@ def show_config(
         forecast.show(console, report)
 
 
-def _with_local_model(config: Config) -> tuple[Config, "Forecast | None"]:
-    if config.settings.model is None:
-        return config, None
-    from strata.hub import find_local_model
-
-    unchecked = "nothing is checked against the model"
-    try:
-        path = find_local_model(config.settings.model)
-    except ModelError as error:  # the settings may be meant for another machine
-        return config.noting(f"{unchecked}. {error}"), None
-    if path is None:
-        return config.noting(f"{unchecked}, which is not downloaded yet"), None
-    from stages.weights.checkpoint import open_checkpoint
-    from strata.cluster.forecast import make_forecast
-    from strata.cluster.mtp import find_mtp
-    from strata.cluster.vision import find_vision
-
-    checkpoint = open_checkpoint(path)
-    config, block = find_mtp(config.for_model(checkpoint.spec), checkpoint, download=False)
-    config, tower = find_vision(config, checkpoint, download=False)
-    try:
-        return config, make_forecast(checkpoint, block, tower, config)
-    except StrataError as error:
-        return config.noting(f"there is no memory plan for this machine: {error}"), None
-
-
 app.command(cls=Command)(bench)
+app.command(cls=Command)(sweep)
 app.command()(status)
 
 

@@ -30,7 +30,7 @@ T = TypeVar("T")
 _BATCH_TOKENS = 4096
 _SHORT_TOKENS = 16
 _SHORT_WARM_UPS, _SHORT_REPEATS = 3, 20  # its first runs of a new size capture graphs
-_BYTE_TOKENS = 256
+_BYTE_TOKENS = 256  # the first of a synthetic tokenizer
 
 
 class _BenchLine(Struct):
@@ -164,7 +164,9 @@ def _await_health(client: Client, child: subprocess.Popen[str]) -> bool:
 def _served_speed(client: Client, workload: Workload) -> float:
     (case,) = workload.cases
     fields = {
-        "prompt": random.choices(range(_BYTE_TOKENS), k=case.prompt_tokens),
+        "prompt": random.choices(range(_BYTE_TOKENS, 2 * _BYTE_TOKENS), k=case.prompt_tokens),
+        # It answers 500 to a reply that is not UTF-8, so the lone bytes are banned.
+        "logit_bias": [[token, False] for token in range(_BYTE_TOKENS)],
         "n_predict": case.decode_tokens,
         "ignore_eos": True,
         "cache_prompt": False,

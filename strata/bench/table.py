@@ -87,7 +87,7 @@ class TableRun:
 
     def _time(self, server: Server) -> Iterator[RowResult]:
         words = [self.path, *self.words, *where_not_given(self.config, server.flags)]
-        meter = Meter()
+        meter = Meter(self.config)
         try:
             with started(words, self.config, self.console) as client:
                 runs = Runs(client, Workload([row.case for row in server.rows], self.repeats))
