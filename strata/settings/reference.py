@@ -1,6 +1,6 @@
 """The help, the config schema and the reference page, all drawn from the table and the rules.
 
-`python -m strata.settings.reference docs/settings.md` updates the page.
+`python -m strata.settings.reference docs/settings.md` updates a page.
 """
 
 from __future__ import annotations
@@ -58,7 +58,7 @@ def schema() -> dict[str, Any]:
 
 
 def refresh(page: str) -> str:
-    """The reference page with each of its marked parts written anew."""
+    """A page with each of its marked parts written anew."""
     columns = ("Flag", "Meaning", "Range", "Default")
     working = [_cells(flag) for name, flag in FLAGS.items() if name not in LACKING]
     lacking = [(*_cells(FLAGS[name]), feature) for name, feature in LACKING.items()]

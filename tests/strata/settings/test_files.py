@@ -7,6 +7,7 @@ import pytest
 
 from strata.settings import SettingsError, resolve
 from strata.settings.reference import schema
+from tests.support.planning import hollow_flash_next, plan_for
 
 CONFIGS = sorted((Path(__file__).parents[3] / "configs").glob("*.toml"))
 TOML = 'gpu = [0, 1]\nlayer_split = 27\nmtp = true\nmodel-name = "é"\n[sampling]\ntop_k = 20\n'
@@ -26,6 +27,23 @@ def test_shipped_configs_run_as_written(path):
     config = resolve(["--config", str(path), "--strict"], {})
     assert config.settings.devices != "auto" and not config.notices
     jsonschema.validate(tomllib.loads(path.read_text()), schema())
+
+
+@pytest.mark.parametrize(
+    ("name", "card_gib", "is_whole"),
+    [
+        ("one-12gb-card", 11, False),
+        ("one-24gb-card", 23, False),
+        ("two-24gb-cards", 23, False),
+        ("one-80gb-card", 79, True),
+    ],
+)
+def test_shipped_configs_fit_their_cards(tmp_path, name, card_gib, is_whole):
+    path = CONFIGS[0].with_name(f"{name}.toml")
+    devices = ",".join(resolve(["--config", str(path)], {}).settings.devices)
+    flags = f"--config {path} --strict --devices {devices}"
+    settings = plan_for(hollow_flash_next(tmp_path), flags, card_gib, ram_gib=64).config.settings
+    assert settings.mtp and (settings.expert_cache is None) == is_whole
 
 
 @pytest.mark.parametrize("data", [TOML, "\ufeff" + TOML.replace("\n", "\r\n")])

@@ -7,14 +7,17 @@ from strata.settings.reference import refresh, schema
 from strata.settings.sources import CPP_VARIABLES
 from strata.settings.table import FLAGS
 
-PAGE = Path(__file__).parents[3] / "docs" / "settings.md"
+DOCS = Path(__file__).parents[3] / "docs"
 
 
-def test_the_page_is_not_stale():
-    page = PAGE.read_text(encoding="utf-8")
-    assert page == refresh(page), "run: python -m strata.settings.reference docs/settings.md"
-    assert all(f"`--{name}" in page for name in FLAGS)
-    assert all(f"`{name}`" in page for name in CPP_VARIABLES)
+@pytest.mark.parametrize(
+    ("file", "names"),
+    [("settings.md", [f"--{name}" for name in FLAGS]), ("cpp-engine.md", CPP_VARIABLES)],
+)
+def test_the_page_is_not_stale(file, names):
+    page = (DOCS / file).read_text(encoding="utf-8")
+    assert page == refresh(page), f"run: python -m strata.settings.reference docs/{file}"
+    assert all(f"`{name}" in page for name in names)
 
 
 @pytest.mark.parametrize(
