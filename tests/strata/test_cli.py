@@ -25,7 +25,7 @@ def calls(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("command", ["serve", "generate", "config", "bench"])
+@pytest.mark.parametrize("command", ["serve", "generate", "config", "bench", "sweep"])
 def test_help_gives_every_flag_with_its_range(command):
     code, out, _ = strata(command, "--help")
     assert code == 0

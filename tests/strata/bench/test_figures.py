@@ -1,8 +1,9 @@
+import msgspec
 import pytest
 from pytest import approx
 
 from strata.bench import figures
-from strata.bench.client import BenchError, Reply, Stage, Timings
+from strata.bench.client import BenchError, ExpertCache, Reply, Stage, Timings
 
 
 def reply(*arrivals, sent=0.0):
@@ -27,6 +28,16 @@ def test_a_decode_is_timed_by_the_window():
     assert "outside_ms" not in figures.per_window(0.01, before, after)  # the windows overlapped
     with pytest.raises(BenchError, match="no stage counted it"):
         figures.of_decode(drafted, figures.per_window(0.02, before, before))
+
+
+def test_the_hit_rate_is_of_the_uses_between_two_counts():
+    def stages(*counts):
+        layer = dict(zip(("hits", "fetches", "cpu_misses"), counts, strict=True))
+        cache = msgspec.convert({"layers": [layer] * 2}, ExpertCache)
+        return [Stage("cuda:0", 0, 0, 0, "a", expert_cache=cache), Stage("cpu", 0, 0, 0, "b")]
+
+    assert figures.hit_rate(stages(5, 50, 50), stages(85, 55, 65)) == approx(0.8)
+    assert figures.hit_rate(stages(1, 1, 1)[1:], stages(2, 2, 2)[1:]) is None
 
 
 def test_streams_are_timed_while_all_decode():

@@ -1,60 +1,11 @@
-import asyncio
 import json
 from collections import Counter
-from contextlib import aclosing
-from dataclasses import dataclass, field
 
 import psutil
 import pytest
-from msgspec import structs
 
-from strata.server.app import make_app
-from strata.server.core import Core
-from strata.server.listener import bind, listening_aside
-from strata.server.request import ServedModel
-from strata.settings import resolve
-from strata.text.model import text_model_from_gguf
 from tests.support.cli import strata
-from tests.support.scripted import DIE, ScriptedEngine
-
-
-@dataclass
-class CountingEngine(ScriptedEngine):
-    script: list = field(default_factory=lambda: [1] * 512)
-    pause_seconds: float = 0.0
-    lead: int = 0  # the tokens that a running job gets before the next one starts
-
-    def __post_init__(self):
-        self._door = asyncio.Lock()
-
-    async def generate(self, job):
-        async with aclosing(super().generate(job)) as outputs:
-            async with self._door:
-                for _ in range(min(self.lead, job.max_tokens)):
-                    await asyncio.sleep(self.pause_seconds)
-                    yield await anext(outputs)
-            async for output in outputs:
-                await asyncio.sleep(self.pause_seconds)
-                yield structs.replace(output, drafted_tokens=6, accepted_tokens=5)
-
-    async def stages(self):
-        windows = sum(job.max_tokens - 1 for job in self.jobs)
-        counters = {"decode_windows": windows, "decode_seconds": windows / 1000}
-        counters["decode_rows"] = 4 * windows
-        return {"stages": [{"device": "cpu", "device_model": "[red]Chip", **counters}] * 2}
-
-
-@pytest.fixture
-def server(tmp_path):
-    """The real front end over a scripted engine: its engine, and the flags that reach it."""
-    engine = CountingEngine(resolve(["--api-key", "hunter2", "--batch", "4"], {}))
-    model = ServedModel("m", text_model_from_gguf(tmp_path / "m.gguf", {}), 1000, 512, {})
-    with (
-        bind("127.0.0.1", 0) as listener,
-        listening_aside(make_app(Core(engine, model), on_loopback=True), listener),
-    ):
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
-        yield engine, ("--url", url, "--api-key", "hunter2")
+from tests.support.scripted import DIE
 
 
 def test_the_default_workload(server):
@@ -139,6 +90,16 @@ def test_a_repeated_token_and_agents(server):
     assert all(job.cache_prompt for job in turns) and not repeat.cache_prompt
 
 
+def test_modes_and_a_cached_depth(server):
+    engine, flags = server
+    code, out, _ = only("--depth 40 --cache-depth --modes greedy,penalties,logprobs", flags)
+    assert code == 0 and "decode 128, penalties" in out
+    _, warm_up, deep, _, greedy, _, penalised, _, with_logprobs = engine.jobs
+    assert deep.prompt == warm_up.prompt and deep.cache_prompt and not greedy.cache_prompt
+    assert (greedy.sampling.temperature, penalised.sampling.presence_penalty) == (0, 1.5)
+    assert (with_logprobs.sampling.logprobs, penalised.sampling.logprobs) == (5, None)
+
+
 def test_faults_of_the_server_are_named(server):
     engine, flags = server
     assert "answered 401" in strata("bench", *flags[:2]).err
@@ -155,6 +116,13 @@ def test_faults_of_the_server_are_named(server):
         ("m --prompt-tokens 0 --decode-tokens 0", "nothing to time"),
         ("m --streams 8,257", "at most 256"),
         ("m --tiny", "need --synthetic"),
+        ("m --modes fast", "--modes needs a list out of greedy,"),
+        ("m --rows A", "--rows needs --table"),
+        ("m --peer /no/such/build", "has no llama-bench"),
+        ("m.gguf --synthetic x --write-only --depth 9", "--depth would do nothing"),
+        ("--table d --streams 8", "--streams would do nothing"),
+        ("--table d --rows A,L", "letters from A to K"),
+        ("m --table d", "takes no MODEL"),
         ("m.gguf --synthetic huge", "needs one of qwen"),
         ("--url ftp://127.0.0.1", "--url needs an address"),
         ("--url http://127.0.0.1:0 --prefill 8", "--prefill cannot change the running server"),
@@ -168,17 +136,19 @@ def test_wrong_options(words, message):
 def test_a_synthetic_model_on_the_real_engine(tmp_path):
     children = set(psutil.Process().children(recursive=True))
     options = (
-        "--synthetic qwen3.6-35b-a3b --tiny --devices cpu --pool-workers 1 --max-context 16 --json "
+        "--synthetic qwen3.6-35b-a3b --tiny --devices cpu --pool-workers 1 --max-context 32 --json "
         # Flags that users of the C++ engine bring, none of which may stop the server.
         "--spec 4 --mtp --resident-experts --vram-reserve-mib 700 --kv int8 --pipeline-windows 3 "
-        "--adapt-async 1 --remote-expert-opt --batch 4 --batch-groups 2 --batch-mtp --prefill 4096"
+        "--adapt-async 1 --remote-expert-opt --batch 4 --batch-groups 2 --batch-mtp --prefill 4096 "
+        "--modes schema"
     )
     code, out, err = strata(
         "bench", tmp_path / "m.gguf", *options.split(), "--decode-tokens", "4", "--repeats", "1"
     )
     assert code == 0, err
     result = json.loads(out)
-    assert [entry["case"]["prompt_tokens"] for entry in result["cases"]] == [2, 15]
+    assert [entry["case"]["prompt_tokens"] for entry in result["cases"]] == [2, 2, 31]
+    assert result["cases"][1]["case"]["mode"] == "schema"
     assert result["launch_to_first_token_seconds"] > 0 < result["cases"][0]["median"]["stages_ms"]
     assert result["config"]["settings"]["pipeline-windows"]["reason"]
     assert set(psutil.Process().children(recursive=True)) <= children

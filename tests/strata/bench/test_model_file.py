@@ -23,6 +23,15 @@ def test_only_the_same_arguments_reuse_and_only_a_synthetic_file_is_replaced(tmp
     assert path.read_bytes() == real
 
 
+def test_another_skew_is_patched_in_and_gives_the_bytes_of_a_new_file(tmp_path):
+    patched, new = tmp_path / "a.gguf", tmp_path / "b.gguf"
+    provide(patched)
+    with patched.open("rb") as before:  # a new file would leave this one as it was
+        provide(patched, skew=0.35)
+        provide(new, skew=0.35)
+        assert before.read() == new.read_bytes()
+
+
 def test_another_kind_of_file_is_kept(tmp_path):
     path = tmp_path / "m.gguf"
     path.write_text("notes")

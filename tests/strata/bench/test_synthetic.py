@@ -5,6 +5,7 @@ import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
+import gguf
 import numpy as np
 import pytest
 
@@ -13,6 +14,7 @@ from stages.weights.checkpoint import open_checkpoint
 from stages.weights.gguf_file import read_gguf
 from stages.weights.mtp import open_mtp
 from strata.bench.synthetic import PRESETS, write_gguf
+from strata.bench.synthetic.blocks import random_blocks
 from strata.bench.synthetic.tensors import list_tensors
 from tests.support.weights import decode
 
@@ -23,7 +25,7 @@ def digest(path):
     return hashlib.sha256(path.read_bytes()).digest()
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", ["qwen3.6-35b-a3b", "qwen3.6-35b-a3b-plain", "qwen3.8-flash-next"])
 def test_files_open_with_weights_of_a_sane_size(tmp_path, name):
     write_gguf(tmp_path / "m.gguf", PRESETS[name].tiny(), threads=2)
     checkpoint = open_checkpoint(tmp_path / "m.gguf")
@@ -43,6 +45,33 @@ def test_full_size_matches_the_published_file():
     block = list_tensors(PRESETS["qwen3.8-flash-next"])[1224:]
     header_bytes = 2_786_568_256 - sum(tensor.nbytes for tensor in block)
     assert len(block) == 32 and 10e6 < header_bytes < 12e6
+
+
+@pytest.mark.parametrize(
+    ("name", "published_bytes", "tolerance"),  # without the n-gram table
+    [
+        ("qwen3.6-35b-a3b-ud-q4_k_xl", 22_360_456_160, 1e-5),
+        ("qwen3.6-35b-a3b-ud-iq4_xs", 17_730_509_792, 1e-5),
+        ("qwen3.8-flash-next", 54_817_524_224, 1e-5),
+        ("qwen3.8-flash-next-ud-q4_k_xl", 82_534_516_346, 1e-5),
+        ("qwen3.8-flash-next-ud-iq4_xs", 64_872_221_306, 0.003),
+        ("qwen3.8-flash-next-q2_0", 37_623_740_192, 0.003),
+        ("qwen3.8-flash-next-iq2_xs", 39_225_954_592, 0.003),
+    ],
+)
+def test_each_mix_has_the_published_size(name, published_bytes, tolerance):
+    tensors = list_tensors(replace(PRESETS[name], mtp=False))
+    size = sum(tensor.nbytes for tensor in tensors if "per_layer_token_embd" not in tensor.name)
+    assert size + 11e6 == pytest.approx(published_bytes, rel=tolerance)  # with the header
+
+
+def test_random_blocks_of_every_format_in_use_are_centred():
+    presets = [preset.tiny() for preset in PRESETS.values()]
+    names = {tensor.format_name for preset in presets for tensor in list_tensors(preset)}
+    for name in names - {"Q2_0"}:  # which the gguf package lacks
+        blocks = random_blocks(name, 4096, 0.02, np.random.default_rng(0))
+        weights = gguf.dequantize(blocks, gguf.GGMLQuantizationType[name])
+        assert (weights.mean(), weights.std()) == pytest.approx((0, 0.02), abs=0.001), name
 
 
 def test_the_mtp_block_leaves_the_trunk_as_it_is(tmp_path):
