@@ -50,6 +50,7 @@ class Crew:
         ]
         self.driver = Actor("the driver", lease.home.logs, DriverActor, **lease.options[0])
         self.actors = [self.driver, *self.stages]
+        self.whereabouts: list[dict[str, str | None]] = []  # of each stage, once it runs
         # Names of its own, so that nothing sent to an earlier crew reaches this one.
         self._folder, self._prefix = lease.home.folder, f"link{next(_serials)}-"
         self._outputs, *self._inbound = (
@@ -84,6 +85,10 @@ class Crew:
     def run(self, plan: Plan, on_wait: Callable[[], None] = lambda: None) -> None:
         """Join the actors in a ring and start their loops, which end only if something fails."""
         nodes, inbound = self._ring_nodes, self._addresses(on_wait)
+        self.whereabouts = [
+            {"address": node.address, "link": own.endpoint if isinstance(own, Gate) else None}
+            for node, own in zip(self.nodes, inbound[1:], strict=True)
+        ]
         ring, *routes = (
             Route(own, onward, self._may_spin(node))
             for own, onward, node in zip(inbound, [*inbound[1:], inbound[0]], nodes, strict=True)

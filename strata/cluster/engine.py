@@ -56,9 +56,11 @@ class Engine:
         return self._supervisor.crew.client.generate(job)
 
     async def stages(self) -> dict[str, Any]:
-        actors, restarts = self._supervisor.crew.actors, self._supervisor.restarts
-        driver, *stages = await asyncio.gather(*(a.describe(_DESCRIBE_SECONDS) for a in actors))
-        merged = [facts | stage for facts, stage in zip(self._facts, stages, strict=True)]
+        crew, restarts = self._supervisor.crew, self._supervisor.restarts
+        accounts = (actor.describe(_DESCRIBE_SECONDS) for actor in crew.actors)
+        driver, *stages = await asyncio.gather(*accounts)
+        parts = zip(self._facts, crew.whereabouts, stages, strict=True)
+        merged = [facts | where | stage for facts, where, stage in parts]
         capacity = asdict(self._capacity)
         return {"stages": merged, "driver": driver, "capacity": capacity, "restarts": restarts}
 
@@ -121,7 +123,7 @@ def _print_nodes(console: Console, plan: Plan, lease: Lease) -> None:
         print_line(console, f"The front end and the driver run on {lease.home.address}")
     for number, node in enumerate(lease.nodes):
         stages = as_text(tuple(n for n, own in enumerate(lease.stage_nodes) if own == number))
-        where = f" of node {number} ({node.address}, stages {stages})" if node.address else ""
+        where = f" of node {number} ({node.address}, with stage {stages})" if node.address else ""
         print_ram(console, describe_ram(plan, plan.rams[number], plan.node_bytes[number]), where)
 
 

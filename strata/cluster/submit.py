@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from io import TextIOWrapper
 from os.path import abspath, exists, expanduser
 from pathlib import Path
 from typing import Any
@@ -33,6 +35,8 @@ def submit(
 
     arguments, variables = job_settings(config, words, os.environ)
     os.environ["RAY_API_SERVER_ADDRESS"] = address  # Ray lets its variables overrule --address
+    if isinstance(sys.stdout, TextIOWrapper):  # the job's log must also reach a file or a pipe
+        sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory(prefix="strata-") as folder:
         runtime: dict[str, Any] = {
             "py_modules": [package.__path__[0] for package in (strata, stages)],

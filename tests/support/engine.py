@@ -30,7 +30,7 @@ def wait_until(condition, seconds=30):
 class Launcher:
     """A `strata` command. `log` holds both of its output streams, also after it has ended."""
 
-    def __init__(self, arguments, folder, env):
+    def __init__(self, command, folder, env, cwd):
         self.url = None
         self.temp = folder / "t"  # its TMPDIR
         self.temp.mkdir()
@@ -38,11 +38,11 @@ class Launcher:
         self._descendants = set()
         with self._log_file.open("wb") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "strata", *map(str, arguments)],
+                list(map(str, command)),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
-                cwd=ROOT,
+                cwd=cwd,
                 env=os.environ | {"TMPDIR": str(self.temp), **env},
                 # A shell starts background jobs, as this test run may be, with Ctrl-C ignored.
                 preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
@@ -96,10 +96,10 @@ class Launcher:
 
 
 @contextmanager
-def launch(*arguments, env=None):
+def launch(*arguments, env=None, program=(sys.executable, "-m", "strata"), cwd=ROOT):
     """Run any `strata` command. On the way out it gets SIGTERM, unless it has ended."""
     with tempfile.TemporaryDirectory(prefix="s", dir="/tmp") as folder:  # short, for its sockets
-        launcher = Launcher(arguments, Path(folder), env or {})
+        launcher = Launcher([*program, *arguments], Path(folder), env or {}, cwd)
         try:
             yield launcher
         finally:
@@ -122,8 +122,8 @@ def launch(*arguments, env=None):
 
 
 @contextmanager
-def serve(model, *flags, env=None):
+def serve(model, *flags, **options):
     """Give a `Launcher` whose `url` answers."""
-    with launch("serve", model, *flags, "--port", "0", env=env) as launcher:
+    with launch("serve", model, *flags, "--port", "0", **options) as launcher:
         launcher.url = launcher.wait_for_log(r"http://127\.0\.0\.1:[1-9]\d*(?=\D)")[0]
         yield launcher

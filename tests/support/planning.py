@@ -24,18 +24,21 @@ def hollow_flash_next(folder):
 
 
 def plan_for(checkpoint, flags, card_gib=80, ram_gib=128, tower=None):
+    """`ram_gib` is a number, or a list that gives each stage a node of its own."""
     words = [str(checkpoint.path), "--devices", "0", *flags.split()]
     config = resolve(words, {}).for_model(checkpoint.spec)
     config, block = find_mtp(config, checkpoint, download=False)
     if tower is None:
         config, tower = find_vision(config, checkpoint, download=False)
-    names, ram = config.settings.devices, Memory(ram_gib * GIB, ram_gib * GIB)
+    names, apart = config.settings.devices, isinstance(ram_gib, list)
+    rams = [Memory(gib * GIB, gib * GIB) for gib in (ram_gib if apart else [ram_gib])]
 
-    def device(name):
+    def device(name, node):
         if name == "cpu":
-            return Device(name, Hardware("cpu", 50 * 10**9), ram)
+            return Device(name, Hardware("cpu", 50 * 10**9), rams[node], node)
         free_bytes = card_gib * GIB - names.count(name) * CONTEXT_BYTES
         memory = Memory(free_bytes, card_gib * GIB, CONTEXT_BYTES)
-        return Device(name, Hardware("card", 10**12), memory)
+        return Device(name, Hardware("card", 10**12), memory, node)
 
-    return make_plan(checkpoint, block, config, list(map(device, names)), [ram], tower)
+    devices = [device(name, stage * apart) for stage, name in enumerate(names)]
+    return make_plan(checkpoint, block, config, devices, rams, tower)
