@@ -17,7 +17,6 @@ import typer
 
 from stages.actor import Load
 from stages.messages import Verdict
-from strata.dashboard.monitor import FRESH_SECONDS
 from strata.driver.sequence import Flight, Kind
 from strata.driver.timeline import Timeline
 
@@ -49,7 +48,7 @@ def print_refresh_cost(url: str, refreshes: int) -> None:
         before = [sum(actor.cpu_times()[:2]) for actor in actors]
         for _ in range(refreshes):
             ask(url + path)
-            time.sleep(FRESH_SECONDS)
+            time.sleep(0.1)
         return [sum(a.cpu_times()[:2]) - start for a, start in zip(actors, before, strict=True)]
 
     pairs = zip(spent_seconds("/v1/status"), spent_seconds("/health"), strict=True)
@@ -80,7 +79,7 @@ def decode_speed(url: str, tokens: int, is_open: bool) -> float:
 
 
 def main(
-    url: str = "http://127.0.0.1:8080", refreshes: int = 60, pairs: int = 10, tokens: int = 1500
+    url: str = "http://127.0.0.1:8080", refreshes: int = 200, pairs: int = 10, tokens: int = 1500
 ) -> None:
     print_recording_cost()
     print_refresh_cost(url, refreshes)

@@ -1,4 +1,4 @@
-"""Asks the actors how they are: only while someone looks, and once for all who do."""
+"""Asks the actors how they are: only while someone looks, and once for all open pages."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ from strata.server.faults import hide_key
 if TYPE_CHECKING:
     from strata.cluster.engine import Engine
 
-FRESH_SECONDS = 0.5  # a call takes an actor's interpreter from its windows for a moment
+# Asking takes an actor's interpreter from its windows for a millisecond, so pages share an answer.
+SHARED_SECONDS = 0.9
 MOST_WINDOWS = 2048  # in one answer
 HISTORY_SECONDS = 120
 _CONTEXT_WINDOWS = 256  # earlier ones, that help to place another machine's clock
@@ -34,16 +35,16 @@ class Monitor:
         self._last_failure: str | None = None
         self._records: Records = np.empty(0, record_type(0))
 
-    async def summary(self) -> Status:
+    async def summary(self, max_age_seconds: float = 0) -> Status:
         """Return the status with no windows and no history."""
         async with self._asking:
-            if not self._status or time.monotonic() - self._asked_at >= FRESH_SECONDS:
-                self._status, self._asked_at = await self._ask(), time.monotonic()
+            if not self._status or time.monotonic() - self._asked_at >= max_age_seconds:
+                self._asked_at, self._status = time.monotonic(), await self._ask()
             return self._status
 
     async def status(self, run: str = "", after: int = 0) -> Status:
         """A caller that has seen `run` up to serial `after` gets only what has changed since."""
-        status, records = await self.summary(), self._records
+        status, records = await self.summary(SHARED_SECONDS if run else 0), self._records
         seen = int(np.count_nonzero(records["serial"] <= after)) if run == status.run else 0
         if seen == len(records):
             return status

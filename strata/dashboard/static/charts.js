@@ -4,8 +4,8 @@ import { begin, explain, roundUp } from "./canvas.js";
 import { $, figure, fill, percent, rate, sum } from "./dom.js";
 
 const SPAN_SECONDS = 120;
-const RECENT_SECONDS = 5; // of work, for the figures
-const JOINED_SECONDS = 3; // points that are further apart get no line
+const RECENT_SECONDS = 5; // of work, in a figure; and on the clock, in a point of a line
+const JOINED_SECONDS = 5; // points that are further apart get no line
 const [HEIGHT, TOP, AXIS, MARGIN] = [104, 6, 18, 38]; // pixels
 
 // Each line is one count of a second over another.
@@ -30,10 +30,10 @@ export function hearHistory(status, isNew) {
 
 const secondsOf = ({ whole }) => history.filter((second) => second[whole] > 0);
 
-function recent(each) {
-  const seconds = secondsOf(each).slice(-RECENT_SECONDS);
-  return sum(seconds, (second) => second[each.part]) / sum(seconds, (second) => second[each.whole]);
-}
+const ratio = ({ part, whole }, seconds) =>
+  sum(seconds, (second) => second[part]) / sum(seconds, (second) => second[whole]);
+const recent = (each) => ratio(each, secondsOf(each).slice(-RECENT_SECONDS));
+const upTo = (end) => history.filter(({ at }) => at <= end && at > end - RECENT_SECONDS);
 
 function drawLine({ pen, colour }, ink, points) {
   pen.strokeStyle = pen.fillStyle = colour(ink);
@@ -65,7 +65,7 @@ function drawChart(panel, lines, now, format, most) {
   label("now", right, HEIGHT - 6, "right");
   lines.forEach((each, index) => {
     const seconds = secondsOf(each).filter((second) => x(second.at) >= MARGIN);
-    const values = seconds.map((second) => second[each.part] / second[each.whole]);
+    const values = seconds.map(({ at }) => ratio(each, upTo(at)));
     const top = most ?? 2 * roundUp(Math.max(2, ...values) / 2);
     const points = seconds.map(({ at }, place) => ({ at, x: x(at), y: y(values[place] / top) }));
     drawLine(paper, each.colour, points);
@@ -78,8 +78,9 @@ function drawChart(panel, lines, now, format, most) {
   });
   explain(canvas, (pointer) => {
     const second = history.find(({ at }) => Math.abs(x(at) - pointer) <= (x(1) - x(0)) / 2);
-    const values = lines.map((each) => `${each.label}: ${format(second?.[each.part] / second?.[each.whole])}`);
-    return second && [`${Math.floor(now) - second.at} s ago`, ...values];
+    if (!second) return null;
+    const values = lines.map((each) => `${each.label}: ${format(ratio(each, upTo(second.at)))}`);
+    return [`${Math.floor(now) - second.at} s ago`, ...values];
   });
 }
 

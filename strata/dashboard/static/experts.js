@@ -79,8 +79,9 @@ function drawMap({ canvas, layers, columns }) {
 }
 
 export function drawExperts({ stages }) {
-  const known = caches.size || stages.some((stage) => stage.health !== "serving");
-  fill(panel.querySelector(".note"), known ? "" : "Not in use: each stage holds all its weights.");
+  const serving = stages.every((stage) => stage.health === "serving");
+  const note = serving ? "Not in use: each stage holds all its weights." : "No counts for now.";
+  fill(panel.querySelector(".note"), caches.size ? "" : note);
   panel.querySelector(".scale").hidden = !caches.size;
   for (const [index, cache] of caches) {
     const map = cache.canvas.parentNode ?? el("div", {}, el("p.note"), cache.canvas);

@@ -12,6 +12,7 @@ import { drawTimeline, hearWindows } from "./timeline.js";
 
 const POLL_MS = 1000;
 const WAIT_MS = 15_000; // the server itself waits 5 s for a silent stage
+const LEAST_PIXELS = 160; // narrower, or hidden, the canvases have no room to draw in
 
 let latest = null;
 let after = 0;
@@ -36,7 +37,7 @@ function announceEngine({ failure, last_failure, restarts, stages, driver }) {
 }
 
 function draw() {
-  if (!latest) return;
+  if (!latest || $("main").clientWidth < LEAST_PIXELS) return;
   drawTimeline(latest);
   drawCharts(latest);
   drawExperts(latest);

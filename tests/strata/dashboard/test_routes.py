@@ -60,13 +60,15 @@ def test_what_is_kept_and_what_is_sent_are_bounded(server, monkeypatch):
     assert sum(event["ph"] == "X" for event in server.ask("/v1/trace")[1]["traceEvents"]) == 60
 
 
-def test_the_actors_are_asked_only_for_a_viewer_and_once_for_all(server, monkeypatch):
-    monkeypatch.setattr(monitor, "FRESH_SECONDS", 600)
+def test_the_actors_are_asked_only_for_a_viewer_and_once_for_all_pages(server, monkeypatch):
+    monkeypatch.setattr(monitor, "SHARED_SECONDS", 600)
     server.ask("/v1/completions", {"prompt": [5]})
     assert server.engine.reports == 0
-    viewers = [server.send(path) for path in ("/v1/status", "/metrics", "/v1/trace") * 3]
+    viewers = [server.send("/v1/status?run=any&after=0") for _ in range(5)]
     assert {viewer.getresponse().status for viewer in viewers} == {200}
     assert server.engine.reports == 1
+    server.engine.work(max_tokens=7)
+    assert scrape(server)["generated_tokens_total",] == 7
 
 
 @pytest.mark.parametrize(("after", "code"), [("x", 400), ("", 400), ("-1", 200), ("9" * 40, 200)])
