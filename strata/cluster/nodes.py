@@ -60,7 +60,7 @@ class Keeper:
 
     def __init__(self) -> None:
         self._folder = private_folder()
-        self._sweeper = Sweeper(self._folder)
+        self._sweeper = Sweeper(self._folder, in_actor=True)
 
     def folder(self) -> Path:
         return self._folder

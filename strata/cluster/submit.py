@@ -40,11 +40,11 @@ def submit(
     with tempfile.TemporaryDirectory(prefix="strata-") as folder:
         runtime: dict[str, Any] = {
             "py_modules": [package.__path__[0] for package in (strata, stages)],
+            "working_dir": folder,  # even if empty: the head's own may hold another Strata
             "excludes": ["__pycache__"],
             "env_vars": variables | {"RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_SECONDS)},
         }
         if file := config.settings.config:
-            runtime["working_dir"] = folder
             shutil.copy(_absolute(file), folder)
         described = ["--runtime-env-json", msgspec.json.encode(runtime).decode()]
         command = ["submit", *options, *described, "--", python, "-m", "strata", "serve"]

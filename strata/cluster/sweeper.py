@@ -21,9 +21,11 @@ _EXIT_SECONDS = 30  # unmapping a large model takes a while
 
 
 class Sweeper:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, in_actor: bool = False) -> None:
+        # Ray kills the children of an actor that it ends, but not their children.
+        shield = ["sh", "-c", '"$@"; exit', "sh"] if in_actor else []
         self._process = subprocess.Popen(
-            [sys.executable, "-P", __file__, folder],
+            [*shield, sys.executable, "-P", __file__, folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             text=True,

@@ -141,6 +141,8 @@ def test_two_nodes_answer_as_one_does_and_recover_from_a_cut(cluster, tmp_path):
         assert [stage["address"] for stage in cluster.ask("/v1/stages")["stages"]] == [head.address]
     log = head.log("one")
     assert f"argv: strata serve {cluster.model} --devices cpu" in log and "effective config" in log
+    uploads = head.folder / "r/session_latest/runtime_resources/py_modules_files"
+    assert list(uploads.glob("*/stages/__pycache__/runner.*")), "the stage ran other code"
     assert len(tokens) == CHAT["max_tokens"] and len(set(tokens)) > 3
 
     (tmp_path / "my config.toml").write_text('devices = ["cpu", "cpu"]\nnodes = 2')
