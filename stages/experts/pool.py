@@ -7,8 +7,9 @@ CUDA call, so the window's graph never returns to Python.
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -21,14 +22,16 @@ from numba.extending import intrinsic
 from stages.errors import DeviceError
 from stages.experts.host import HostExperts
 from stages.experts.teams import dismiss_team
-from stages.kernels.cpu import products
-from stages.kernels.cpu.jit import Floats, Indices, Ints, kernel
+from stages.kernels.cpu import products, team
+from stages.kernels.cpu.jit import Floats, Indices, Ints, address, inline, kernel
 from stages.kernels.operands import ANSWERED, ASKED, BUSY, GAVE_UP, LAYER, ROWS, Mailbox
 from stages.kernels.reference import Kernels
 from stages.messages import STEP_ROWS
 from stages.weights.spec import ModelSpec
 
 _IDLE_POLLS = 20_000_000  # some tens of milliseconds, so that a stream of windows never sleeps
+_TIMED_EXPERTS = 48
+_SETTLING_SECONDS = 0.1  # the system may wake several threads on one core, and part them later
 
 
 def _word(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
@@ -61,7 +64,7 @@ def _compute(
     matrices: Ints,
     experts: int,
     out: Floats,
-    threads: int,
+    board: Ints,
 ) -> None:
     """Set each row of `out` to the sum of its chosen experts; those below 0 are not ours."""
     count, width = np.count_nonzero(chosen >= 0), x.shape[1]
@@ -81,7 +84,9 @@ def _compute(
                 pair += 1
         for i in range(width):
             out[row, i] = 0
-    products.add_experts(inputs, own, weights, experts, matrices, outputs, threads)
+    products.add_experts(
+        inputs, own, weights, experts, matrices, outputs, len(board), address(board)
+    )
     for pair in range(count):
         for i in range(width):
             out[rows[pair], i] += outputs[pair, i]
@@ -96,15 +101,23 @@ def _serve(
     out: Floats,
     layers: Ints,
     experts: int,
-    threads: int,
+    board: Ints,
 ) -> None:
     idle = 0
     while idle < _IDLE_POLLS:
         asked = _observe(words, ASKED)
         if asked != words[ANSWERED]:
-            _compute(x, chosen[: words[ROWS]], shares, layers[words[LAYER]], experts, out, threads)
+            _compute(x, chosen[: words[ROWS]], shares, layers[words[LAYER]], experts, out, board)
             _publish(words, ANSWERED, asked)
         idle = 0 if _observe(words, BUSY) else idle + 1
+
+
+_follow = inline(team.follow)
+
+
+@kernel
+def _help(board: Ints, helper: int) -> None:
+    _follow((address(board), helper))
 
 
 def empty_mailbox(spec: ModelSpec, device: torch.device) -> Mailbox:
@@ -136,27 +149,27 @@ class CpuPool:
         self.mailbox = empty_mailbox(spec, device)
         self._words, *self._letters = (part.numpy() for part in self.mailbox[:-1])
         self._thread = ThreadPoolExecutor(1, "experts")
+        self._helpers = ThreadPoolExecutor(threads, "expert-helper")
         dismiss_team()
+        board = team.empty_board(1)
+        team.send_home(board)
+        _help(board, 0)  # compiles it
         self._serving = self._thread.submit(self._serve)
         self._serving.result()  # it has compiled, found nothing to do, and returned
 
     def seconds_an_expert(self) -> float:
         """Time experts from all over RAM, one at a time as misses come."""
-
-        def measure() -> float:
-            x, _, shares, out = self._letters
-            seconds = []
-            for turn in range(48):
-                layer, chosen = (
-                    turn % len(self._layers),
-                    np.full((1, 1), turn * 7 % self._experts, np.int32),
-                )
+        x, _, shares, out = map(np.ones_like, self._letters)
+        seconds: list[float] = []
+        with self._team() as board:
+            while len(seconds) < _TIMED_EXPERTS or sum(seconds) < _SETTLING_SECONDS:
+                turn = len(seconds)
+                layer = self._layers[turn % len(self._layers)]
+                chosen = np.full((1, 1), turn * 7 % self._experts, np.int32)
                 start = time.perf_counter()
-                _compute(x, chosen, shares, self._layers[layer], self._experts, out, self._threads)
+                _compute(x, chosen, shares, layer, self._experts, out, board)
                 seconds.append(time.perf_counter() - start)
-            return float(np.median(seconds))
-
-        return self._thread.submit(measure).result()
+        return float(np.median(seconds[-_TIMED_EXPERTS:]))
 
     def __enter__(self) -> None:
         self._words[BUSY] = 1
@@ -170,4 +183,15 @@ class CpuPool:
             raise DeviceError("the CPU threads that compute missed experts stopped answering")
 
     def _serve(self) -> None:
-        _serve(self._words, *self._letters, self._layers, self._experts, self._threads)
+        with self._team() as board:
+            _serve(self._words, *self._letters, self._layers, self._experts, board)
+
+    @contextmanager
+    def _team(self) -> Iterator[Ints]:
+        board = team.empty_board(self._threads)
+        try:
+            for helper in range(1, self._threads):
+                self._helpers.submit(_help, board, helper)
+            yield board
+        finally:
+            team.send_home(board)

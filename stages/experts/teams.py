@@ -1,8 +1,6 @@
 """Keeps a stage's other threads out of the CPU pool's way.
 
-OpenMP's workers wait for their next task by spinning only while there are no more of them, in all
-teams, than cores. Beside a second team they sleep instead, and waking them takes longer than an
-expert does.
+After each of torch's operations OpenMP's workers spin for milliseconds, on the pool's cores.
 """
 
 from __future__ import annotations

@@ -42,6 +42,7 @@ from stages.weights.formats import Format, Packed
 T = TypeVar("T")
 
 _ABSENT = np.empty((0, 0), np.float32)
+_NO_TEAM = 0
 
 
 class _Derived(Generic[T]):
@@ -268,7 +269,7 @@ class CpuKernels(Kernels):
     def _multiply(self, x: Floats, *matrices: Matrix) -> Floats:
         table, outputs = self._describe(*matrices)
         out = np.empty((len(x), outputs), np.float32)
-        products.multiply(x, *_in_order(len(x)), table, out, self._threads)
+        products.multiply(x, *_in_order(len(x)), table, out, self._threads, _NO_TEAM)
         return out
 
     def _mlp(self, x: Floats, w: MlpWeights) -> Floats:
@@ -276,5 +277,7 @@ class CpuKernels(Kernels):
 
     def _experts(self, x: Floats, chosen: Ints, shares: Floats, w: MlpWeights) -> Floats:
         out, (table, _) = np.zeros(x.shape, np.float32), self._describe(w.gate, w.up, w.down)
-        products.add_experts(x, chosen, shares, w.gate.shape[0], table, out, self._threads)
+        products.add_experts(
+            x, chosen, shares, w.gate.shape[0], table, out, self._threads, _NO_TEAM
+        )
         return out

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from stages.kernels.cpu.instructions import from_half, look_up
+from stages.kernels.cpu.instructions import from_half, gather, look_up
 from stages.kernels.cpu.vectors import Memory, Value, concat, constant
 from stages.weights import codebooks
 from stages.weights.formats import Field, Format
@@ -31,8 +31,9 @@ class Block(NamedTuple):
     negative: _Runs | None = None
 
 
-def decode_block(layout: Format, block: Memory) -> Block:
-    return _DECODERS[layout.name](_Fields(layout, block))
+def decode_block(layout: Format, block: Memory, count: int = 1) -> Block:
+    """Blocks that have a single scale can be taken as one, `count` at a time."""
+    return _DECODERS[layout.name](_Fields(layout, block, count))
 
 
 def decode_floats(layout: Format, weights: Memory, lanes: int) -> Value:
@@ -60,6 +61,7 @@ def _floats(integers: Value) -> Value:
 class _Fields:
     layout: Format
     block: Memory
+    count: int
 
     def at(self, name: str) -> Memory:
         return self.block + self.layout.offset(name)
@@ -67,6 +69,14 @@ class _Fields:
     def read(self, name: str, dtype: DTypeLike = np.uint8) -> Value:
         nbytes = next(field.nbytes for field in self.layout.fields if field.name == name)
         return self.at(name).load(dtype, nbytes // np.dtype(dtype).itemsize)
+
+    def of_each(self, name: str, dtype: DTypeLike) -> Value:
+        """Read a number from each of the blocks."""
+        starts = range(0, self.count * self.layout.block_bytes, self.layout.block_bytes)
+        return concat([(self.at(name) + start).load(dtype, 1) for start in starts])
+
+    def halves(self, name: str = "d") -> Value:
+        return from_half(self.of_each(name, np.uint16))
 
     def half(self, name: str = "d") -> Value:
         """Return a float16 field in 8 lanes, since it is cheaper to repeat before widening."""
@@ -90,19 +100,13 @@ class _Fields:
         """Look up the block's codebook entries. The format's own have no signs."""
         values = codebooks.grid(self.layout.name).view(np.uint8) if grid is None else grid
         table = Memory.table(self.block.builder, f"grid.{self.layout.name}", values)
-        size = values.shape[1]
-        offsets = (index.astype(np.uint16) * size).spill()
-
-        def entries_of(run: int) -> Value:
-            numbers = range(run * RUN // size, (run + 1) * RUN // size)
-            places = [table + (offsets + 2 * number).load(np.uint16) for number in numbers]
-            return concat([place.load(f"u{size}", 1) for place in places]).view(values.dtype)
-
-        return entries_of
+        entries_of = gather(table, index, values.shape[1])
+        return lambda run: entries_of(run).view(values.dtype)
 
     def _bits(self, field: Field, run: int, shift: int = 0) -> Value:
         """Return a field's codes, moved `shift` bits up. Bytes are shifted four at a time."""
-        start, bits = self.at(field.name), field.bits
+        number, run = divmod(run, self.layout.block_weights // RUN)
+        start, bits = self.at(field.name) + number * self.layout.block_bytes, field.bits
         if field.span >= RUN:
             layer, column = divmod(run * RUN, field.span)
             group, layer = divmod(layer, 8 // bits)
@@ -134,11 +138,11 @@ def _with_parity(signs: Value) -> _Runs:
 
 
 def _q8_0(b: _Fields) -> Block:
-    return Block(lambda run: b.read("low", np.int8), b.half()[:1])
+    return Block(lambda run: b.codes(run).view(np.int8), b.halves())
 
 
 def _mxfp4(b: _Fields) -> Block:
-    exponent = b.read("exponent").astype(np.uint32)
+    exponent = b.of_each("exponent", np.uint8).astype(np.uint32)
     bits = ((exponent + 1) << 21).where(exponent < 2, (exponent - 1) << 23)
     return Block(b.levels, bits.view(np.float32))
 
@@ -224,15 +228,15 @@ def _iq3_s(b: _Fields) -> Block:
 
 
 _DECODERS: dict[str, Callable[[_Fields], Block]] = {
-    **dict.fromkeys(("Q2_0", "Q4_0", "Q5_0"), lambda b: Block(b.codes, b.half()[:1])),
-    **dict.fromkeys(("Q4_1", "Q5_1"), lambda b: Block(b.codes, b.half()[:1], -b.half("dmin")[:1])),
+    **dict.fromkeys(("Q2_0", "Q4_0", "Q5_0"), lambda b: Block(b.codes, b.halves())),
+    **dict.fromkeys(("Q4_1", "Q5_1"), lambda b: Block(b.codes, b.halves(), -b.halves("dmin"))),
     "Q8_0": _q8_0,
     "Q2_K": _q2_k,
     "Q3_K": _q3_k,
     "Q4_K": _q4_k,
     "Q5_K": _q4_k,
     "Q6_K": lambda b: Block(b.codes, b.scaled(b.read("scales", np.int8))),
-    "IQ4_NL": lambda b: Block(b.levels, b.half()[:1]),
+    "IQ4_NL": lambda b: Block(b.levels, b.halves()),
     "IQ4_XS": _iq4_xs,
     "MXFP4": _mxfp4,
     "IQ1_S": _iq1_s,

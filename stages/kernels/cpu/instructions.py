@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
+from llvmlite import ir
+from numba.core.cgutils import get_or_insert_function
 from numba.core.registry import cpu_target
 from numpy.typing import NDArray
 
-from stages.kernels.cpu.vectors import Value, concat, constant
+from stages.kernels.cpu.vectors import SCALAR, Memory, Value, concat, constant
 
 # What Numba compiles for: the host, unless NUMBA_CPU_NAME and NUMBA_CPU_FEATURES say otherwise.
 _TRIPLE, _, _FEATURE_LIST = cpu_target.target_context.codegen().magic_tuple()
@@ -15,10 +19,31 @@ _AVX2 = "avx2" in _FEATURES
 _VNNI = "avxvnni" in _FEATURES or {"avx512vnni", "avx512vl"} <= _FEATURES
 # Without the instructions LLVM would call a library that Numba does not link.
 _CONVERTS_HALVES = "f16c" in _FEATURES or _TRIPLE.startswith(("aarch64", "arm64"))
+# Xeons since Sapphire Rapids. AMD's gathers, and older Intel ones, are slower than single loads.
+_GATHERS = "avx512fp16" in _FEATURES
 
 FLOAT_LANES = 16 if "avx512f" in _FEATURES else 8
 # Rows of weights and of inputs whose sums, with the operands, just fill the registers.
 FLOAT_TILE = (6, 4) if "avx512f" in _FEATURES else (4, 3)
+
+
+def keep_to_256_bits(builder: ir.IRBuilder) -> None:
+    """Have LLVM split this function's wider vectors.
+
+    On Intel's cores one 512-bit instruction closes a vector port to those around it, and small
+    loads from the upper half of a 512-bit store wait until it has reached the cache.
+    """
+    attributes = builder.function.attributes
+    attributes.add("noinline")
+    for name in ("prefer-vector-width", "min-legal-vector-width"):
+        set.add(attributes, f'"{name}"="256"')  # llvmlite's own `add` knows only plain names
+
+
+def pause(builder: ir.IRBuilder) -> None:
+    """Leave the core to its other hardware thread for a moment."""
+    if _TRIPLE.startswith("x86"):
+        signature = ir.FunctionType(ir.VoidType(), [])
+        builder.call(get_or_insert_function(builder.module, signature, "llvm.x86.sse2.pause"), [])
 
 
 def dot_bytes(codes: Value, inputs: Value) -> Value:
@@ -44,6 +69,32 @@ def look_up(levels: NDArray[np.int8], codes: Value) -> Value:
     if _AVX2:
         return table.call("llvm.x86.avx2.pshuf.b", table, codes)
     return concat([table.item(codes.item(lane)).as_vector() for lane in range(32)])
+
+
+def gather(table: Memory, index: Value, entry_bytes: int) -> Callable[[int], Value]:
+    """Look up entries of 4 or 8 bytes. The result takes a number, and gives those 32 bytes."""
+    count, dtype = 32 // entry_bytes, f"u{entry_bytes}"
+    if _GATHERS:
+        spilled = index.astype(np.uint16).spill()
+        name = f"llvm.x86.avx2.gather.d.{'d' if entry_bytes == 4 else 'q'}.256"
+        zeros, scale = (
+            constant(table.builder, 0, dtype, count),
+            constant(table.builder, entry_bytes, np.int8, SCALAR),
+        )
+
+        def together(part: int) -> Value:
+            numbers = (spilled + 2 * count * part).load(np.uint16, count).astype(np.int32)
+            return zeros.call(name, zeros, table, numbers, zeros - 1, scale)
+
+        return together
+    offsets = (index.astype(np.uint16) * entry_bytes).spill()
+
+    def singly(part: int) -> Value:
+        numbers = range(part * count, (part + 1) * count)
+        places = [table + (offsets + 2 * number).load(np.uint16) for number in numbers]
+        return concat([place.load(dtype, 1) for place in places])
+
+    return singly
 
 
 def from_half(bits: Value) -> Value:

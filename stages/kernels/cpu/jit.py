@@ -1,7 +1,7 @@
 """How CPU kernels are compiled and cached, and how they run on several threads.
 
-Kernels run on torch's own OpenMP threads. A second pool would spin on the cores that the first
-one needs, and Numba's `parallel=True` takes seconds to compile each loop.
+A CPU stage's kernels run on torch's own OpenMP threads. A second pool would spin on the cores that
+the first one needs, and Numba's `parallel=True` takes seconds to compile each loop.
 """
 
 from __future__ import annotations
@@ -22,7 +22,8 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from stages.batch import Span
-from stages.kernels.cpu.vectors import Memory, Value
+from stages.kernels.cpu.team import APART_BYTES, lead
+from stages.kernels.cpu.vectors import TAKES_POINTER, Memory, Value, loop, when, while_true
 from stages.messages import PAGE_TOKENS
 from stages.weights.formats import FORMATS
 
@@ -32,7 +33,7 @@ Indices = NDArray[np.int32]
 
 _OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
 _INT32, _INT64, _POINTER = ir.IntType(32), ir.IntType(64), ir.IntType(8).as_pointer()
-_TAKES_POINTER = ir.FunctionType(ir.VoidType(), [_POINTER])
+_MOST_SHARES = 32
 _FORK = "strata_fork_threads"
 _torch_fork = ctypes.CDLL(torch._C.__file__).GOMP_parallel
 binding.add_symbol(_FORK, ctypes.cast(_torch_fork, ctypes.c_void_p).value)
@@ -67,59 +68,83 @@ def helper(function: Callable[..., Any]) -> Any:
 def parallel(task: Callable[..., None]) -> Any:
     """Turn `task(index, thread, *arguments)` into `run(count, threads, arguments)`, for kernels.
 
-    Each thread takes the next index as it comes free, so a slow core delays no more than one task.
+    Each thread goes through its own share of the indices in order, so that what a task prefetches
+    serves the next. Then it helps the others: a slow core delays no more than one task. A fourth
+    argument, unless 0, is the address of the board of a `team` that runs the tasks.
     """
     compiled = helper(task)
 
     @intrinsic
-    def run(typing: Any, count: Any, threads: Any, arguments: Any) -> Any:
+    def run(typing: Any, count: Any, threads: Any, arguments: Any, board: Any = None) -> Any:
         parameters = (types.int64, types.int64, *arguments)
         compiled.compile(parameters)
+        has_board = isinstance(board, types.Integer)
 
         def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
-            count, threads, packed = values
-            shared = cgutils.make_anonymous_struct(builder, [_INT64(0), _INT64(0), count, packed])
+            count, threads = (Value(builder, value, np.int64) for value in values[:2])
+            shares = threads.at_most(count).at_most(_MOST_SHARES)
+            parts = [_counters(shares).raw, shares.raw, count.raw, values[2]]
+            shared = cgutils.make_anonymous_struct(builder, parts)
             worker = _worker(context, builder.module, compiled.overloads[parameters], shared.type)
-            pointer = builder.bitcast(cgutils.alloca_once_value(builder, shared), _POINTER)
-            several = [builder.icmp_signed(">", number, _INT64(1)) for number in (count, threads)]
-            with builder.if_else(builder.and_(*several)) as (together, alone):
-                # Always all threads: OpenMP ends those that a smaller team leaves out.
+            data = Memory.at(builder, cgutils.alloca_once_value(builder, shared))
+            board = Value(builder, values[3], np.int64) if has_board else count.like(0)
+            with builder.if_else((shares > 1).raw) as (together, alone):
                 with together:
-                    signature = ir.FunctionType(
-                        ir.VoidType(), [worker.type, _POINTER, _INT32, _INT32]
-                    )
-                    fork = cgutils.get_or_insert_function(builder.module, signature, _FORK)
-                    builder.call(fork, [worker, pointer, builder.trunc(threads, _INT32), _INT32(0)])
+                    _fork(Memory.at(builder, worker), data, threads, board)
                 with alone:
-                    builder.call(worker, [pointer])
+                    builder.call(worker, [data.raw])
 
-        return types.void(types.int64, types.int64, arguments), generate
+        return types.void(types.int64, types.int64, arguments, board or types.none), generate
 
     return run
 
 
+def _counters(shares: Value) -> Memory:
+    """The first counts the threads that came, and each other one the tasks taken from a share."""
+    builder = shares.builder
+    lines = cgutils.alloca_once(builder, ir.IntType(8), (_MOST_SHARES + 1) * APART_BYTES)
+    lines.align = APART_BYTES
+    counters = Memory(builder, lines)
+    with loop(0, shares + 1) as line:
+        (counters + line * APART_BYTES).store(line.like(0))
+    return counters
+
+
+def _fork(worker: Memory, data: Memory, threads: Value, board: Value) -> None:
+    builder = threads.builder
+    with builder.if_else(board.equals(0).raw) as (on_openmp, on_team):
+        # Always all threads: OpenMP ends those that a smaller team leaves out.
+        with on_openmp:
+            signature = ir.FunctionType(ir.VoidType(), [_POINTER, _POINTER, _INT32, _INT32])
+            fork = cgutils.get_or_insert_function(builder.module, signature, _FORK)
+            builder.call(fork, [worker.raw, data.raw, threads.astype(np.int32).raw, _INT32(0)])
+        with on_team:
+            lead(board, threads, worker, data)
+
+
 def _worker(context: Any, module: ir.Module, task: Any, shared_type: ir.Type) -> ir.Function:
-    """Write what each thread runs, on (threads seen, tasks taken, count, arguments)."""
-    worker = ir.Function(module, _TAKES_POINTER, module.get_unique_name("worker"))
+    """Write what each thread runs, on (counters, shares, count, arguments)."""
+    worker = ir.Function(module, TAKES_POINTER, module.get_unique_name("worker"))
     worker.linkage = "internal"
     worker.attributes.add("noinline")
     builder = ir.IRBuilder(worker.append_basic_block())
-    shared = builder.bitcast(worker.args[0], shared_type.as_pointer())
-    seen, taken, count, packed = (cgutils.gep_inbounds(builder, shared, 0, i) for i in range(4))
-    thread = builder.atomic_rmw("add", seen, _INT64(1), "monotonic")
-    count, arguments = builder.load(count), cgutils.unpack_tuple(builder, builder.load(packed))
-    take, work, done = (worker.append_basic_block() for _ in range(3))
-    builder.branch(take)
-    with builder.goto_block(take):
-        index = builder.atomic_rmw("add", taken, _INT64(1), "monotonic")
-        builder.cbranch(builder.icmp_signed("<", index, count), work, done)
-    with builder.goto_block(work):
-        context.add_linking_libs([task.library])
-        values = [index, thread, *arguments]
-        context.call_internal_no_propagate(builder, task.fndesc, task.signature, values)
-        builder.branch(take)
-    with builder.goto_block(done):
-        builder.ret_void()
+    shared = builder.load(builder.bitcast(worker.args[0], shared_type.as_pointer()))
+    lines, *numbers, packed = cgutils.unpack_tuple(builder, shared, 4)
+    counters, arguments = Memory(builder, lines), cgutils.unpack_tuple(builder, packed)
+    shares, count = (Value(builder, number, np.int64) for number in numbers)
+    thread = counters.count_up()
+    with loop(thread, thread + shares) as turn:
+        share = turn % shares
+        taken = counters + (share + 1) * APART_BYTES
+        first, stop = count * share // shares, count * (share + 1) // shares
+        # Looking first leaves the line of a finished share in every core's cache.
+        with while_true(lambda: first + taken.peek() < stop):
+            index = first + taken.count_up()
+            with when(index < stop):
+                context.add_linking_libs([task.library])
+                values = [index.raw, thread.raw, *arguments]
+                context.call_internal_no_propagate(builder, task.fndesc, task.signature, values)
+    builder.ret_void()
     return worker
 
 
@@ -167,6 +192,6 @@ def call(typing: Any, routine: Any, arguments: Any) -> Any:
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
         packed = Memory.at(builder, cgutils.alloca_once_value(builder, values[1]))
-        builder.call(builder.inttoptr(values[0], _TAKES_POINTER.as_pointer()), [packed.raw])
+        Value(builder, values[0], np.int64).as_address().run(packed)
 
     return types.void(types.int64, types.UniTuple(types.int64, len(arguments))), generate

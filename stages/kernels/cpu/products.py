@@ -17,8 +17,8 @@ _START, _MEMBER_BYTES, _ROW_BYTES, _OUTPUTS, _WIDTH, _ROUNDS, _PRODUCT, _WIDEN, 
 FEW_ROWS = 32  # more rows than this repay widening the weights to float32 first
 _PANEL_ROWS = FLOAT_TILE[0]  # weight rows that are widened at a time, to stay in the L1 cache
 _BLOCK_BYTES = 384 << 10  # of the input rows that a task multiplies, to stay in the L2 cache
-_TASKS_PER_THREAD = 4
-_LEAST_TASK_PRODUCTS = 1 << 15  # less is not worth handing to a thread
+_TASKS_PER_THREAD = 8
+_LEAST_TASK_PRODUCTS = 1 << 14  # less is not worth handing to a thread
 _MOST_TASK_WEIGHTS = 1 << 17  # they stay in the L2 cache from one tile of inputs to the next
 _LINE_FLOATS = LINE_BYTES // 4
 
@@ -145,18 +145,19 @@ def _task_columns(outputs: int, rows: int, blocks: int, width: int, threads: int
 
 @kernel
 def multiply(
-    x: Floats, picks: Ints, bounds: Ints, matrices: Ints, out: Floats, threads: int
+    x: Floats, picks: Ints, bounds: Ints, matrices: Ints, out: Floats, threads: int, board: int
 ) -> None:
     """Set out[i] to x[picks[i]] times each matrix, side by side.
 
     Rows bounds[m] to bounds[m + 1] of `out` use member m of the stacks. An `x` of twice the
     matrices' width holds gates and values, and stands for their SwiGLU.
+    `parallel` tells of `board`.
     """
     width, rounds = matrices[0, _WIDTH], False
     for i in range(len(matrices)):
         rounds |= matrices[i, _ROUNDS] != 0
     inputs = aligned(len(x), width + width // 2 * rounds)
-    _prepare_row(len(x), threads_for(x.size, threads), (x, width, rounds, inputs))
+    _prepare_row(len(x), threads_for(x.size, threads), (x, width, rounds, inputs), board)
     addresses = np.empty(len(out), np.int64)
     for i in range(len(out)):
         addresses[i] = address(inputs[picks[i]])
@@ -167,7 +168,7 @@ def multiply(
     panels = aligned(threads, _PANEL_ROWS * width)
     # `inputs` goes along only to stay allocated.
     arguments = (matrices, blocks, columns, addresses, inputs, panels, out)
-    _multiply_part(count * ((out.shape[1] - 1) // columns + 1), threads, arguments)
+    _multiply_part(count * ((out.shape[1] - 1) // columns + 1), threads, arguments, board)
 
 
 @parallel
@@ -178,7 +179,14 @@ def _sum_row(row: int, _: int, results: Floats, places: Ints, shares: Floats, ou
 
 @kernel
 def add_experts(
-    x: Floats, chosen: Ints, shares: Floats, members: int, matrices: Ints, out: Floats, threads: int
+    x: Floats,
+    chosen: Ints,
+    shares: Floats,
+    members: int,
+    matrices: Ints,
+    out: Floats,
+    threads: int,
+    board: int,
 ) -> None:
     """Add to each row of `out` its chosen experts' outputs, weighted by `shares`.
 
@@ -198,12 +206,12 @@ def add_experts(
             picks[places[row, rank]] = row
 
     hidden = np.empty((chosen.size, 2 * matrices[0, _OUTPUTS]), np.float32)
-    multiply(x, picks, bounds, matrices[:2], hidden, threads)
+    multiply(x, picks, bounds, matrices[:2], hidden, threads, board)
     for i in range(chosen.size):
         picks[i] = i
     results = np.empty((chosen.size, out.shape[1]), np.float32)
-    multiply(hidden, picks, bounds, matrices[2:], results, threads)
-    _sum_row(rows, threads_for(results.size, threads), (results, places, shares, out))
+    multiply(hidden, picks, bounds, matrices[2:], results, threads, board)
+    _sum_row(rows, threads_for(results.size, threads), (results, places, shares, out), board)
 
 
 @parallel

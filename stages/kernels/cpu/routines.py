@@ -17,13 +17,14 @@ from numba import types
 from numba.extending import intrinsic
 
 from stages.kernels.cpu.decoders import INT8, RUN, Block, decode_block, decode_floats
-from stages.kernels.cpu.instructions import FLOAT_LANES, FLOAT_TILE, dot_bytes
+from stages.kernels.cpu.instructions import FLOAT_LANES, FLOAT_TILE, dot_bytes, keep_to_256_bits
 from stages.kernels.cpu.jit import inline, name_in_cache
 from stages.kernels.cpu.vectors import Memory, Value, Variable, concat, constant, loop, when
 from stages.weights.formats import FORMATS, Format
 
 LINE_BYTES = 64
 _PREFETCH_BYTES = 4096
+_STEP_WEIGHTS = 128
 
 
 def _statistics(row: Memory, width: Value, group: int) -> tuple[Memory, Memory]:
@@ -92,7 +93,7 @@ def _totals(sums: list[Variable]) -> Value:
 
 def _run_scales(scales: Value, runs: int) -> Callable[[int], Value]:
     """Spread a block's scales over the 8 sums that `dot_bytes` makes of each run."""
-    if runs < 8:
+    if runs < 4:
         return lambda run: scales.stretch(8 * runs)[8 * run : 8 * run + 8]
     if scales.lanes == runs:
         memory = scales.spill()
@@ -107,26 +108,47 @@ def _integer_tile(
     layout: Format, weights: list[Memory], inputs: list[Memory], width: Value, ahead: Value
 ) -> list[Value]:
     """The same as `_float_tile`, on the inputs' 8-bit form."""
-    runs = layout.block_weights // RUN
     sums = [_zeros(width, 8, len(weights)) for _ in inputs]
+    # Small blocks go several at a time, which shares the work on their scales.
+    blocks, most = width // layout.block_weights, max(_STEP_WEIGHTS // layout.block_weights, 1)
+    whole = blocks & -most
+    mins = _add_blocks(layout, weights, inputs, width, ahead, sums, (0, whole, most))
+    if most > 1:
+        rest = _add_blocks(layout, weights, inputs, width, ahead, sums, (whole, blocks, 1))
+        mins = [first + second for first, second in zip(mins, rest, strict=True)]
+    return [_totals(plus) - minus for plus, minus in zip(sums, mins, strict=True)]
+
+
+def _add_blocks(
+    layout: Format,
+    weights: list[Memory],
+    inputs: list[Memory],
+    width: Value,
+    ahead: Value,
+    sums: list[list[Variable]],
+    blocks: tuple[int | Value, Value, int],
+) -> list[Value]:
+    """Add the products of a range of blocks to `sums`, and return those of their mins."""
+    count = blocks[-1]
+    runs, step_bytes = count * layout.block_weights // RUN, len(weights) * layout.block_bytes
     min_sums = [_zeros(width, runs, len(weights)) for _ in inputs]
 
     def scale_input(block: Block, row: Memory, number: Value, min_sum: Variable) -> Value:
         """Return the scales of a block's products with an input, and add up those of its mins."""
         lanes = max(block.scales.lanes, runs)
-        places = _statistics(row, width, layout.block_weights // lanes)
-        x_scales, x_sums = ((at + number * (4 * lanes)).load(np.float32, lanes) for at in places)
+        places = _statistics(row, width, runs * RUN // lanes)
+        offset = number * (4 * lanes // count)
+        x_scales, x_sums = ((at + offset).load(np.float32, lanes) for at in places)
         mins = block.scales * layout.zero if layout.zero else block.mins
         if mins is not None:
             for part in np.arange(lanes).reshape(-1, runs):
                 min_sum.add_product(mins.stretch(lanes)[part], x_sums[part])
         return block.scales.stretch(lanes) * x_scales
 
-    with loop(0, width // layout.block_weights) as number:
+    with loop(*blocks) as number:
+        _prefetch(weights[0] + ahead + number * step_bytes, count * step_bytes)
         for i, row in enumerate(weights):
-            start = row + number * layout.block_bytes
-            _prefetch(start + ahead, layout.block_bytes)
-            block = decode_block(layout, start)
+            block = decode_block(layout, row + number * layout.block_bytes, count)
             factors = [
                 _run_scales(scale_input(block, x, number, of_input[i]), runs)
                 for x, of_input in zip(inputs, min_sums, strict=True)
@@ -137,7 +159,7 @@ def _integer_tile(
                     place = x + width * 4 + number * layout.block_weights + run * RUN
                     dots = dot_bytes(codes, _signed(place.load(np.int8, RUN), block, run))
                     of_input[i].add_product(dots.astype(np.float32), factor(run))
-    return [_totals(plus) - _totals(minus) for plus, minus in zip(sums, min_sums, strict=True)]
+    return [_totals(of_input) for of_input in min_sums]
 
 
 def _signed(values: Value, block: Block, run: int) -> Value:
@@ -165,17 +187,21 @@ def product(
         # The processor prefetches these faster by itself, except a KV page, which has gaps.
         ahead = (row_stride * outputs).where(row_stride > width * layout.block_bytes, 0)
     else:
-        ahead = width.like(_PREFETCH_BYTES)
+        keep_to_256_bits(width.builder)
+        ahead = row_stride + _PREFETCH_BYTES
+        with loop(0, ahead, LINE_BYTES) as offset:  # what no earlier tile asks for
+            (weights.as_address() + offset).prefetch()
 
     def multiply(first_row: Value, shape: tuple[int, int]) -> None:
         # A tile that hangs over an edge repeats the last row.
         numbers = [(first_row + i).at_most(rows - 1) for i in range(shape[1])]
         xs = [(inputs.as_address() + row * 8).load(np.int64).as_address() for row in numbers]
-        # A tile's weight rows lie far apart, so that each is part of a stream read in order:
-        # neighbouring rows, read side by side, came from RAM a third slower.
+        # RAM must be read in order. Quantized neighbours are prefetched as one stream. A float
+        # tile's rows lie far apart, each in its own: side by side, they came a third slower.
         apart = (outputs + (shape[0] - 1)) // shape[0]
         with loop(0, apart) as first:
-            columns = [(first + apart * i).at_most(outputs - 1) for i in range(shape[0])]
+            start, step = (first, apart) if layout.is_float else (first * shape[0], first.like(1))
+            columns = [(start + step * i).at_most(outputs - 1) for i in range(shape[0])]
             ws = [weights.as_address() + column * row_stride for column in columns]
             for row, totals in zip(numbers, tile(layout, ws, xs, width, ahead), strict=True):
                 for i, column in enumerate(columns):

@@ -1,7 +1,7 @@
 """NumPy-like values that write LLVM instructions, for the loops that Numba cannot vectorise.
 
 A function over these values runs once, at compile time: its Python loops are unrolled, and only
-`loop` and `when` reach the machine code.
+`loop`, `while_true` and `when` reach the machine code.
 """
 
 from __future__ import annotations
@@ -17,7 +17,8 @@ from numba.core import cgutils
 from numpy.typing import DTypeLike, NDArray
 
 SCALAR = 0  # as a number of lanes
-_BYTE_POINTER = ir.IntType(8).as_pointer()
+_BYTE_POINTER, _INT64 = ir.IntType(8).as_pointer(), ir.IntType(64)
+TAKES_POINTER = ir.FunctionType(ir.VoidType(), [_BYTE_POINTER])
 
 
 def _llvm_type(dtype: DTypeLike, lanes: int) -> ir.Type:
@@ -50,6 +51,7 @@ class Value:
     __mul__ = _operator("mul", floating="fmul")
     __truediv__ = _operator("fdiv")
     __floordiv__ = _operator("udiv")  # of sizes, which are never negative
+    __mod__ = _operator("urem")
     __and__ = _operator("and_")
     __or__ = _operator("or_")
     __xor__ = _operator("xor")
@@ -70,6 +72,11 @@ class Value:
     def __getitem__(self, lanes: slice | Sequence[int] | NDArray[Any]) -> Value:
         """Pick lanes, in any order and as often as wanted."""
         return self._shuffle(self, np.arange(self.lanes)[lanes])
+
+    def equals(self, other: Any) -> Value:
+        """Compare integers."""
+        raw = self.builder.icmp_signed("==", self.raw, self.like(other).raw)
+        return Value(self.builder, raw, bool)
 
     def like(self, other: Any) -> Value:
         """Return a constant of this shape and type; a short list is repeated."""
@@ -121,8 +128,8 @@ class Value:
     def at_least(self, limit: Any) -> Value:
         return self.where(self > limit, limit)
 
-    def call(self, name: str, *arguments: Value) -> Value:
-        """Call an LLVM intrinsic that returns this value's type."""
+    def call(self, name: str, *arguments: Value | Memory) -> Value:
+        """Call an LLVM intrinsic, or a C function, that returns this value's type."""
         signature = ir.FunctionType(self.raw.type, [argument.raw.type for argument in arguments])
         function = cgutils.get_or_insert_function(self.builder.module, signature, name)
         raw = self.builder.call(function, [argument.raw for argument in arguments])
@@ -154,8 +161,7 @@ class Value:
         """Put the lanes in memory: loads fetch single ones more cheaply than shuffles do."""
         memory = Memory.at(self.builder, cgutils.alloca_once_value(self.builder, self.raw))
         # An empty instruction that may change them, lest LLVM turn the loads back into shuffles.
-        signature = ir.FunctionType(ir.VoidType(), [_BYTE_POINTER])
-        self.builder.asm(signature, "", "r,~{memory}", [memory.raw], side_effect=True)
+        self.builder.asm(TAKES_POINTER, "", "r,~{memory}", [memory.raw], side_effect=True)
         return memory
 
     def _shuffle(self, other: Value, lanes: NDArray[Any]) -> Value:
@@ -219,16 +225,38 @@ class Memory:
         return Memory.at(builder, variable)
 
     def __add__(self, offset: int | Value) -> Memory:
-        index = offset.astype(np.int64).raw if isinstance(offset, Value) else ir.IntType(64)(offset)
+        index = offset.astype(np.int64).raw if isinstance(offset, Value) else _INT64(offset)
         return Memory(self.builder, self.builder.gep(self.raw, [index]))
 
     def load(self, dtype: DTypeLike, lanes: int = SCALAR) -> Value:
         pointer = self.builder.bitcast(self.raw, _llvm_type(dtype, lanes).as_pointer())
         return Value(self.builder, self.builder.load(pointer, align=1), dtype)
 
-    def store(self, value: Value) -> None:
+    def store(self, value: Value | Memory) -> None:
         pointer = self.builder.bitcast(self.raw, value.raw.type.as_pointer())
         self.builder.store(value.raw, pointer, align=1)
+
+    def peek(self) -> Value:
+        """Read an aligned int64 that other threads change."""
+        pointer = self.builder.bitcast(self.raw, _INT64.as_pointer())
+        return Value(self.builder, self.builder.load_atomic(pointer, "seq_cst", 8), np.int64)
+
+    def publish(self, value: Value) -> None:
+        """Write an int64 for `peek`, after all that this thread wrote and before all it reads."""
+        pointer = self.builder.bitcast(self.raw, _INT64.as_pointer())
+        self.builder.store_atomic(value.raw, pointer, "seq_cst", 8)
+
+    def count_up(self) -> Value:
+        """Add one to an aligned int64 that other threads change, and return what it was."""
+        pointer = self.builder.bitcast(self.raw, _INT64.as_pointer())
+        before = self.builder.atomic_rmw("add", pointer, _INT64(1), "monotonic")
+        return Value(self.builder, before, np.int64)
+
+    def run(self, argument: Memory) -> None:
+        """Call the function at this address."""
+        self.builder.call(
+            self.builder.bitcast(self.raw, TAKES_POINTER.as_pointer()), [argument.raw]
+        )
 
     def prefetch(self) -> None:
         """Start reading a cache line. Any address is safe."""
@@ -245,6 +273,18 @@ def loop(start: int | Value, stop: Value, step: int = 1) -> Iterator[Value]:
     builder, first, stride = stop.builder, stop.like(start), stop.like(step)
     with cgutils.for_range_slice(builder, first.raw, stop.raw, stride.raw) as (index, _):
         yield Value(builder, index, stop.dtype)
+
+
+@contextmanager
+def while_true(condition: Callable[[], Value]) -> Iterator[None]:
+    first = condition()
+    builder = first.builder
+    body, end = builder.append_basic_block(), builder.append_basic_block()
+    builder.cbranch(first.raw, body, end)
+    builder.position_at_end(body)
+    yield
+    builder.cbranch(condition().raw, body, end)
+    builder.position_at_end(end)
 
 
 def when(condition: Value) -> AbstractContextManager[None]:

@@ -5,7 +5,16 @@ import platform
 import subprocess
 import sys
 
+import numba
+import numpy as np
 import pytest
+import torch
+
+from stages.kernels.cpu import instructions
+from stages.kernels.cpu.jit import inline
+from stages.kernels.cpu.routines import widen
+from stages.kernels.reference.blocks import decode
+from tests.support.blocks import random_packed
 
 PORTABLE = """
 import numba, numpy as np, torch
@@ -33,6 +42,7 @@ AVX512 = """
 from stages.kernels.cpu.routines import _compiled
 
 assert "vpdpbusd" in _compiled("product", "Q6_K")._library.get_asm_str()
+assert "zmm" not in _compiled("product", "Q6_K")._library.get_asm_str()
 assert "zmm" in _compiled("product", "BF16")._library.get_asm_str()
 """
 
@@ -53,3 +63,16 @@ def test_the_portable_branches_are_right(tmp_path, monkeypatch, pytestconfig):
 def test_avx512_and_vnni_are_reached(tmp_path):
     features = ["avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512vl", "avx512vnni"]
     run(AVX512, tmp_path, "sapphirerapids", features)
+
+
+@pytest.mark.skipif(not instructions._AVX2, reason="gathers came with AVX2")
+@pytest.mark.parametrize("gathers", [False, True])
+@pytest.mark.parametrize("name", ["IQ2_S", "IQ3_S"])
+def test_codebooks_decode_with_and_without_gathers(name, gathers, monkeypatch):
+    monkeypatch.setattr(instructions, "_GATHERS", gathers)
+    packed, out = random_packed(name, (40, 256)), np.empty((40, 256), np.float32)
+    emit = inline(lambda *arguments: widen(packed.format, *arguments))
+    numba.njit(lambda arguments: emit(arguments))(
+        (packed.data.ctypes.data, out.size, out.ctypes.data)
+    )
+    np.testing.assert_allclose(out, decode(torch.from_numpy(packed.data), packed.format), rtol=1e-6)

@@ -66,9 +66,10 @@ def test_products_round_only_a_few_rows_for_quantized_weights(name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_inputs_that_fit_8_bits_lose_nothing(name):
     """Rounding would hide a mistake in a few weights, or in the scale of one run."""
-    w, x = matrix(name, 33, 512), inputs(5, 512).values.mul(40).round().clamp(-127, 127)
+    width = 512 if FORMATS[name].block_weights == 256 else 448  # small blocks leave a remainder
+    w, x = matrix(name, 33, width), inputs(5, width).values.mul(40).round().clamp(-127, 127)
     x[:, ::32] = 127
-    x = Operand(x * 2.0 ** (torch.arange(512) // 32 % 3))
+    x = Operand(x * 2.0 ** (torch.arange(width) // 32 % 3))
     assert error(fast().project(x, [w]), REFERENCE.project(x, [w])) < 5e-6
 
 
