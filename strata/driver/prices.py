@@ -15,6 +15,7 @@ from strata.driver.policy import Policy
 _MEMORY_WINDOWS = 32
 _REFRESH_WINDOWS = 8
 _PROBE_SHARE = 0.004  # of the time, spent on drafting more than pays, and again on less
+_PROBE_AFTER_FULL = 2  # windows; one short window may only be the end of a reply
 _REFUSALS = 64  # one in so many guesses is made although stages seem to slow each other
 _NO_ROWS = -1 << 10  # a change in rows that leaves no draft
 _GUESS_OVERHEAD = 0.02  # of a window: the messages, and a margin for what is not modelled
@@ -121,6 +122,12 @@ class Prices:
         self._drafts += step.drafts
         self._any_drafts += step.any_drafts
         self._steps += step.draft_steps
+        # While full windows are kept whole, a probe could only break a run of guesses.
+        if tokens == (1 + step.segments) * self._policy.segment_rows:
+            later = self._windows + _PROBE_AFTER_FULL
+            self._less_at = max(self._less_at, later)
+            if self.draft_steps == self._most_steps:
+                self._more_at = max(self._more_at, later)
 
     def _next_probe(self, lost_windows: float) -> int:
         """Probes come often at first, and then as often as their cost allows."""

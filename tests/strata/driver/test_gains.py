@@ -71,6 +71,17 @@ def test_guesses_that_hold_keep_two_stages_busy(policy, times, model, least):
     assert gain(policy, replace(policy, pipeline_windows=0), times, **model) > least
 
 
+def test_probes_do_not_break_the_guesses_of_a_new_server():
+    """Twelve windows take 24 turns of a stage one by one, and 13 when they overlap."""
+    policy = replace(GUESSES, mtp_rows=0, lookup_chain=3)
+    simulation, stages = simulate(policy, CPU, copying=1, vocab=1)
+    for id in range(3):
+        simulation.scheduler.add(job(id, [*range(1, 9), *[0] * 24], 81))
+        first = len(stages.windows) + 1  # after the prompt
+        list(simulation.run())
+        assert [w.segments[0].guess for w in stages.windows[first:]] == [False, *[True] * 11]
+
+
 def test_guessing_stops_where_stages_slow_each_other():
     """As two stages on one card do."""
     simulation, stages = simulate(replace(GUESSES, mtp_rows=0), **COPYING)
