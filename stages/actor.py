@@ -110,8 +110,15 @@ def portable_error(error: Exception) -> StrataError:
     return StrataError("internal error\n" + "".join(traceback.format_exception(error)).rstrip())
 
 
-class StageActor:
-    """The launcher calls `open`, `memory`, `load` and `run` in turn, and the others at any time."""
+def cap_allocator(allowed_bytes: int) -> None:
+    import torch
+
+    _, total_bytes = torch.cuda.mem_get_info()
+    torch.cuda.set_per_process_memory_fraction(allowed_bytes / total_bytes)
+
+
+class DeviceActor:
+    """A process that drives one device."""
 
     def __init__(self, environment: Mapping[str, str], cores: Sequence[int]) -> None:
         os.environ.update(environment)
@@ -122,17 +129,30 @@ class StageActor:
         # Thread pools, CUDA's current device and torch's modes all belong to a thread, and Ray
         # would spread the calls over several.
         self._device_thread = ThreadPoolExecutor(1, "device")
-        self._runner: Runner | None = None
-        self._progress: dict[str, tuple[int, int]] = {}
-        self._counters, self._busy = Counters(), Load()
-        self._beside_windows: Callable[[], AbstractContextManager[Any]] = nullcontext
-        self._failure: StrataError | None = None
 
     def open(self, device: str) -> probe.Hardware:
         return self._on_device_thread(probe.open_device, device)
 
     def memory(self, device: str) -> probe.Memory:
         return self._on_device_thread(probe.measure_memory, device)
+
+    def _on_device_thread(self, work: Callable[..., T], *arguments: Any) -> T:
+        try:
+            return self._device_thread.submit(work, *arguments).result()
+        except Exception as error:
+            raise portable_error(error) from None
+
+
+class StageActor(DeviceActor):
+    """The launcher calls `open`, `memory`, `load` and `run` in turn, and the others at any time."""
+
+    def __init__(self, environment: Mapping[str, str], cores: Sequence[int]) -> None:
+        super().__init__(environment, cores)
+        self._runner: Runner | None = None
+        self._progress: dict[str, tuple[int, int]] = {}
+        self._counters, self._busy = Counters(), Load()
+        self._beside_windows: Callable[[], AbstractContextManager[Any]] = nullcontext
+        self._failure: StrataError | None = None
 
     def load(self, plan: StagePlan, allowed_bytes: int) -> None:
         """Load the layers. On a CUDA card torch may take `allowed_bytes` and no more."""
@@ -176,17 +196,10 @@ class StageActor:
             self._progress[phase] = done, total
 
         if plan.device.startswith("cuda"):
-            _, total_bytes = torch.cuda.mem_get_info()
-            torch.cuda.set_per_process_memory_fraction(allowed_bytes / total_bytes)
+            cap_allocator(allowed_bytes)
             # On the windows' stream, a read of the expert counters would queue among their kernels.
             self._beside_windows = partial(torch.cuda.stream, torch.cuda.Stream(plan.device))
         self._runner = Runner(plan, report)
         # A full collection walks all of torch's objects, which takes as long as many windows.
         gc.collect()
         gc.freeze()
-
-    def _on_device_thread(self, work: Callable[..., T], *arguments: Any) -> T:
-        try:
-            return self._device_thread.submit(work, *arguments).result()
-        except Exception as error:
-            raise portable_error(error) from None

@@ -194,6 +194,8 @@ class ExpertPlan(Struct, frozen=True, kw_only=True):
     adapt_every: int | None = None  # windows; 0 freezes the cache; None: as suits the share
     adapt_async: bool = True  # where the share is 0: windows go on while slots are swapped
     profile_folder: str | None = None  # where what it learns is kept
+    helper_bytes: int = 0  # of slots on a helper GPU, which takes misses before the CPU does
+    helper_desk: str | None = None  # the file that the two share
 
 
 class Vocabulary(Struct, frozen=True):

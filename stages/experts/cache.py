@@ -13,16 +13,17 @@ from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from stages.experts.arena import COURIER_LANES, STACKS, Arena, courier_bytes, expert_offsets
-from stages.experts.courier import Courier
-from stages.experts.host import HostExperts, pin_all
+from stages.experts.arena import Arena, courier_bytes, expert_offsets
+from stages.experts.courier import copy_now, new_courier
+from stages.experts.host import HostExperts, mapped_experts, pin_all
 from stages.experts.profile import Profile
+from stages.experts.relay import Relay
 from stages.experts.routes import SWAP_WINDOWS, choose_routes
 from stages.experts.swaps import Swap, Swapper
 from stages.experts.tables import Tables
@@ -31,9 +32,6 @@ from stages.kernels.reference import Kernels
 from stages.messages import MAX_STEP_ROWS, STEP_ROWS, StagePlan
 from stages.weights.checkpoint import Checkpoint
 from stages.weights.spec import MoeSpec
-
-if TYPE_CHECKING:
-    from stages.kernels.gpu import GpuKernels
 
 _HALF_LIFE_USES = 8  # an expert's score counts its uses, and halves as the average one gets these
 _STREAM_USES = 4  # with this many uses of the average expert, a prompt wants nearly all of them
@@ -69,14 +67,15 @@ class ExpertCache:
         self._borrow = cache(self._borrow_for)
         self._tables = tables = Tables(self._arena, self._hosts, offsets, kernels.device)
         self._no_demand = Demand(None, torch.zeros_like(tables.filled[0]), 1.0, 0.0)
-        self._courier, self.nbytes = None, plan.cache_bytes
-        if kernels.graphs:
-            buffers = tables.memory.new_empty(courier_bytes(sizes, spec.moe.experts)).view(
-                COURIER_LANES, -1
-            )
-            self._courier = Courier(kernels, buffers, threads, bounces=not self._pinned)
-            self.nbytes += buffers.nbytes
+        room = sizes, spec.moe.experts
+        self._courier = new_courier(kernels, *room, threads, bounces=not self._pinned)
+        self.nbytes = plan.cache_bytes + kernels.graphs * courier_bytes(*room)
         self._routes = choose_routes(plan, self._hosts, spec, kernels, threads)
+        pool, self._relay = self._routes.pool, None
+        if pool and plan.helper_desk:
+            theirs = Arena(*room, plan.helper_bytes)
+            self._relay = Relay(plan.helper_desk, theirs, tables, pool, spec)
+        self._mailbox = (self._relay or pool).mailbox if pool else None
         self._swapper = None
         if self._routes.pcie_share == 0:
             parts = tables.scores, tables.homes, tables.filled, self._carry
@@ -91,11 +90,9 @@ class ExpertCache:
         self._deal()
 
     def experts(self, layer: int) -> CachedExperts:
-        index, pool = self._numbers.index(layer), self._routes.pool
+        index = self._numbers.index(layer)
         locate = partial(self._locate, index)
-        return CachedExperts(
-            self._tables.layers[index].matrices, locate, pool.mailbox if pool else None
-        )
+        return CachedExperts(self._tables.layers[index].matrices, locate, self._mailbox)
 
     def allows_graph(self, rows: int) -> bool:
         """A larger window asks the host for experts that are not pinned."""
@@ -104,16 +101,18 @@ class ExpertCache:
     @contextmanager
     def window(self, rows: int) -> Iterator[None]:
         """Surround a window, which must have finished on the device by the end."""
-        swapper, every = self._swapper, self._routes.adapt_every
+        swapper, relay, every = self._swapper, self._relay, self._routes.adapt_every
         if swapper:  # a larger window borrows slots, and the courier
             swapper.finish(wait=rows > STEP_ROWS)
-        with self._routes.pool or nullcontext():
+        with relay.window() if relay else self._routes.pool or nullcontext():
             yield
         self._windows += 1
         is_due = self._windows % (every or SWAP_WINDOWS) == 0
         if swapper and self._started and rows <= STEP_ROWS and is_due:
             swapper.start()
             swapper.finish(wait=not self._plan.adapt_async)
+        if relay and every and self._started and self._windows % max(every, SWAP_WINDOWS) == 0:
+            relay.adapt(wait=not self._plan.adapt_async)
         if self._profile and every and time.monotonic() > self._save_at:
             self._save_at = time.monotonic() + _SAVE_SECONDS
             self._saver.submit(self._profile.save, self._tables.scores.cpu().numpy().copy())
@@ -133,13 +132,17 @@ class ExpertCache:
                 "the experts that no GPU holds could not be locked in RAM (see ulimit -l), "
                 "so the system may page them out"
             )
+        if self._relay:
+            self._relay.start()
         tables.counters.zero_()
         self._started, self._save_at = True, time.monotonic() + _SAVE_SECONDS
 
     def describe(self) -> dict[str, Any]:
         """A hit or a miss is one expert that a window's layer used, for however many rows."""
         notices = [*self._notices, self._profile and self._profile.notice]
-        counts = zip(self._numbers, self._arena.places, self._tables.counters.tolist(), strict=True)
+        rows = self._tables.counters.tolist()
+        left = self._relay.counts() if self._relay else [[0, row[2]] for row in rows]
+        counts = zip(self._numbers, self._arena.places, rows, left, strict=True)
         return {
             "slots": self._arena.slots,
             "home": "mapped"
@@ -147,6 +150,7 @@ class ExpertCache:
             else self._plan.home,
             **self._routes.describe(),
             "swaps": self._swapper.count if self._swapper else 0,
+            "helper": self._relay.describe() if self._relay else None,
             "notices": [notice for notice in notices if notice],
             "layers": [
                 {
@@ -154,9 +158,10 @@ class ExpertCache:
                     "slots": len(places),
                     "hits": row[0],
                     "fetches": row[1],
-                    "cpu_misses": row[2],
+                    "helper_hits": helper_hits,
+                    "cpu_misses": cpu_misses,
                 }
-                for n, places, row in counts
+                for n, places, row, (helper_hits, cpu_misses) in counts
             ],
         }
 
@@ -167,10 +172,7 @@ class ExpertCache:
         threads: int,
         on_read: Callable[[int], None],
     ) -> list[HostExperts]:
-        hosts = [
-            HostExperts([checkpoint.matrix(f"blk.{layer}.{name}") for name in STACKS])
-            for checkpoint, layer in layers
-        ]
+        hosts = [mapped_experts(*layer) for layer in layers]
         if self._plan.home == "pinned" and self._kernels.graphs:
             if pinned := pin_all(hosts, offsets, threads, on_read):
                 return pinned
@@ -228,10 +230,10 @@ class ExpertCache:
         *,
         in_step: bool,
     ) -> None:
-        layer, pool = self._tables.layers[index], self._routes.pool
+        layer = self._tables.layers[index]
         self._kernels.assign(layer, demand, transit)
-        if work and pool:
-            cast("GpuKernels", self._kernels).post(pool.mailbox, index, work, layer.places)
+        if work and self._mailbox:
+            self._kernels.post(self._mailbox, index, work, layer.places)
         if not transit.share:
             return
         if not self._courier or (self._pinned and in_step):
@@ -256,9 +258,11 @@ class ExpertCache:
         self._await(self._arrivals.pop(index))
 
     def _send(self, index: int, experts: list[int], places: list[int]) -> list[torch.cuda.Event]:
-        assert self._courier
-        host = self._hosts[index]
-        arrivals = self._courier.send(host, self._tables.layers[index], experts, places)
+        host, layer, arrivals = self._hosts[index], self._tables.layers[index], []
+        if self._courier:
+            arrivals = self._courier.send(host, layer, experts, places)
+        else:
+            copy_now(self._kernels, layer, experts, places)
         if self._plan.home == "resident":  # they have been read by now
             host.release(experts)
         return arrivals

@@ -8,12 +8,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from stages.experts.arena import COURIER_LANES, courier_bytes
 from stages.experts.host import HostExperts
 from stages.kernels.operands import CachedLayer
 from stages.kernels.reference import Kernels
@@ -79,6 +81,24 @@ class Courier:
         list(self._readers.map(partial(host.copy_to, offsets=offsets), bounce.numpy(), experts))
         staged.copy_(bounce, non_blocking=True)
         lane.free.record()
+
+
+def new_courier(
+    kernels: Kernels, expert_bytes: Sequence[int], experts: int, threads: int, *, bounces: bool
+) -> Courier | None:
+    """The portable path has none, and uses `copy_now`."""
+    if not kernels.graphs:
+        return None
+    nbytes = courier_bytes(expert_bytes, experts)
+    buffers = torch.empty(nbytes, dtype=torch.uint8, device=kernels.device)
+    return Courier(kernels, buffers.view(COURIER_LANES, -1), threads, bounces=bounces)
+
+
+def copy_now(kernels: Kernels, layer: CachedLayer, experts: list[int], places: list[int]) -> None:
+    """It leaves the layer's own tables to the windows."""
+    table = torch.zeros(len(layer.places), dtype=torch.int32)
+    table[experts] = table.new_tensor(places)
+    kernels.fetch(replace(layer, errands=table.new_tensor([len(experts), *experts]), places=table))
 
 
 def _copy_runs(pinned: Tensor, experts: Sequence[int], staged: Tensor) -> None:

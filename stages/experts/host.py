@@ -16,6 +16,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from stages.experts.arena import STACKS
+from stages.weights.checkpoint import Checkpoint
 from stages.weights.formats import Packed
 
 _LIBC = ctypes.CDLL(None)
@@ -54,6 +56,10 @@ class HostExperts:
         for expert in set(experts) - self._kept:
             for stack in self.stacks:
                 release_pages(stack.data[expert])
+
+
+def mapped_experts(checkpoint: Checkpoint, layer: int) -> HostExperts:
+    return HostExperts([checkpoint.matrix(f"blk.{layer}.{name}") for name in STACKS])
 
 
 def release_pages(array: NDArray[Any]) -> None:

@@ -44,7 +44,7 @@ def choose_routes(
     plan: ExpertPlan, hosts: Sequence[HostExperts], spec: ModelSpec, kernels: Kernels, threads: int
 ) -> Routes:
     share, pinned, link, cpu = plan.pcie_share, hosts[0].pinned, plan.link_bytes_per_second, None
-    if not kernels.graphs:  # the portable path fetches everything
+    if not (kernels.graphs or plan.helper_bytes):  # the portable path fetches everything
         share = 1.0
     elif pinned is None:
         share = 0.0

@@ -14,6 +14,14 @@ from stages.experts.host import HostExperts
 from stages.kernels.operands import COUNTERS, CachedLayer, Matrix, MlpWeights
 
 
+def dealt_homes(arena: Arena, scores: NDArray[Any]) -> NDArray[np.int32]:
+    """The very best experts get the slots that are lent last."""
+    homes, rankings = np.full(scores.shape, -1, np.int32), np.argsort(-scores, kind="stable")
+    for row, ranking, places in zip(homes, rankings, arena.places, strict=True):
+        row[ranking[: len(places)]] = places
+    return homes
+
+
 class Tables:
     """Each table has a row for every layer, which `layers` hands to the kernels."""
 
@@ -41,13 +49,8 @@ class Tables:
         ]
 
     def deal(self, scores: NDArray[Any]) -> None:
-        """Give the slots, empty, to the best experts. The very best get those lent last."""
-        homes = np.full(scores.shape, -1, np.int32)
-        for row, ranking, places in zip(
-            homes, np.argsort(-scores, kind="stable"), self._arena.places, strict=True
-        ):
-            row[ranking[: len(places)]] = places
-        self.homes.copy_(torch.from_numpy(homes))
+        """Give the slots, empty, to the best experts."""
+        self.homes.copy_(torch.from_numpy(dealt_homes(self._arena, scores)))
         self.scores.copy_(torch.from_numpy(scores))
         self.filled.zero_()
 

@@ -128,7 +128,11 @@ class Locate(Protocol):
     def __call__(
         self, rows: int, chosen: Tensor | None, counts: Tensor | None, work: Work | None = None
     ) -> Tensor:
-        """Bring in a `Demand`'s experts and return `places`. Only `work` can go to the CPU."""
+        """Bring in a `Demand`'s experts and return `places`. Only `work` can go to the CPU.
+
+        On a GPU, up to `STEP_ROWS` rows always bring `work`. Its routing may be overwritten here,
+        which is how a helper GPU computes a stage's.
+        """
 
 
 class CachedExperts(NamedTuple):

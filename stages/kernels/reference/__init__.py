@@ -15,6 +15,7 @@ from stages.kernels.operands import (
     CachedLayer,
     DeltaWeights,
     Demand,
+    Mailbox,
     Matrix,
     MixWeights,
     MlpWeights,
@@ -23,9 +24,11 @@ from stages.kernels.operands import (
     Operand,
     Residual,
     Transit,
+    Work,
 )
 from stages.kernels.reference import blocks, caching, sample, sequence
 from stages.kernels.reference.sample import SamplerState
+from stages.messages import STEP_ROWS
 from stages.state.layers import LayerState
 from stages.weights.formats import Format, Packed
 
@@ -58,6 +61,9 @@ class Kernels:
     def unpack(self, rows: Tensor, layout: Format) -> Operand:
         """Decode rows [rows, bytes] that are in a file's layout."""
         return Operand(blocks.decode(rows, layout))
+
+    def operand(self, values: Tensor) -> Operand:
+        return Operand(values)
 
     def project(self, x: Operand, matrices: Sequence[Matrix]) -> Tensor:
         """Return x·Wᵀ for each matrix, side by side."""
@@ -97,19 +103,23 @@ class Kernels:
 
     def moe(self, x: Operand, w: MoeWeights) -> Tensor:
         logits, chosen = self.project(x, [w.router]).topk(w.spec.experts_used, dim=1)
-        experts = w.experts
+        experts, shares, work = w.experts, logits.softmax(1), None
         if w.locate:
-            places = w.locate(len(chosen), chosen.flatten(), None)
+            if len(chosen) <= STEP_ROWS:
+                work = Work(x.values, chosen.view(-1), shares.view(-1))
+            places = w.locate(len(chosen), chosen.flatten(), None, work)
             chosen, experts = places[chosen].long(), caching.by_place(experts)
-        out = self.experts(x, chosen, logits.softmax(1), experts)
+        out = self.experts(x, chosen, shares, experts)
+        if work and w.mailbox:
+            caching.collect(w.mailbox, out)
         if w.shared and w.shared_gate:
             out += self.project(x, [w.shared_gate]).sigmoid() * self.mlp(x, w.shared)
         return out
 
     def experts(self, x: Operand, chosen: Tensor, shares: Tensor, w: MlpWeights) -> Tensor:
         """Sum the outputs of each row's `chosen` experts, weighted by `shares` [rows, used]."""
-        out = x.values.new_empty((*chosen.shape, x.values.shape[1]))
-        for expert in chosen.unique().tolist():
+        out = x.values.new_zeros((*chosen.shape, x.values.shape[1]))
+        for expert in chosen[chosen >= 0].unique().tolist():
             rows, ranks = torch.where(chosen == expert)
             matrices = (
                 Matrix(stack.format, stack.shape[1:], stack.data[expert])
@@ -129,6 +139,10 @@ class Kernels:
         Only backends with graphs are given `staged`: experts on the device, and their places.
         """
         caching.fetch(layer)
+
+    def post(self, box: Mailbox, layer: int, work: Work, places: Tensor) -> None:
+        """Hand on the pairs whose experts have no place. `moe` then adds the answer."""
+        caching.post(box, layer, work, places)
 
     def gated_delta(
         self, projected: Tensor, w: DeltaWeights, state: LayerState, batch: Batch

@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
+import time
 import warnings
 
 import torch
+from torch import Tensor
 
 from stages.experts.arena import GRANULE_BYTES
 from stages.kernels.operands import (
+    ANSWERED,
+    ASKED,
     CREDIT,
+    GAVE_UP,
+    LAYER,
+    ROWS,
     WINDOWS,
     CachedLayer,
     Demand,
+    Mailbox,
     Matrix,
     MlpWeights,
     Transit,
+    Work,
 )
 
 WHOLE = 256  # a share of the misses counts these parts
+PATIENCE_SECONDS = 30
 
 
 def assign(layer: CachedLayer, demand: Demand | None, transit: Transit | None) -> None:
@@ -74,6 +84,26 @@ def fetch(layer: CachedLayer) -> None:
             matrices = torch.from_numpy(stack.data).flatten(1)
         for expert in errands[:count]:
             memory[places[expert] * GRANULE_BYTES + start :][: matrices.shape[1]] = matrices[expert]
+
+
+def post(box: Mailbox, layer: int, work: Work, places: Tensor) -> None:
+    rows, theirs = len(work.x), places[work.chosen] < 0
+    box.pending[0] = asks = bool(theirs.any())
+    if asks:
+        box.chosen[:rows].copy_(work.chosen.where(theirs, -1).view(rows, -1))
+        box.shares[:rows].copy_(work.shares.view(rows, -1))
+        box.x[:rows].copy_(work.x)
+        box.words[LAYER], box.words[ROWS] = layer, rows
+        box.words[ASKED] = box.words[ANSWERED] ^ 1
+
+
+def collect(box: Mailbox, out: Tensor) -> None:
+    if box.pending[0]:
+        words, deadline = box.words.numpy(), time.monotonic() + PATIENCE_SECONDS
+        while words[ANSWERED] != words[ASKED] and not words[GAVE_UP]:
+            words[GAVE_UP] = time.monotonic() > deadline
+            time.sleep(0)
+        out += box.out[: len(out)].to(out.device)
 
 
 def by_place(cached: MlpWeights) -> MlpWeights:
