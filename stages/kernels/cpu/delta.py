@@ -8,9 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from stages.kernels.cpu.history import convolve, remember, row_at, span_at
-from stages.kernels.cpu.jit import Floats, Indices, address, call, helper, kernel, parallel
+from stages.kernels.cpu.instructions import FLOAT_LANES
+from stages.kernels.cpu.jit import Floats, Indices, address, call, helper, inline, kernel, parallel
 from stages.kernels.cpu.products import aligned
 from stages.kernels.cpu.rows import ZERO, copy, dot, rms_norm, sigmoid, silu
+from stages.kernels.cpu.vectors import Value, loop, strips
+
+_STRIP_LANES = FLOAT_LANES**2 // 2  # three such strips, at most, fit the registers
 
 
 class _Layer(NamedTuple):
@@ -32,39 +36,37 @@ def _normalise(x: Floats) -> None:
         x[i] *= scale
 
 
-@helper
+@inline
 def _absorb(
-    memory: Floats, vectors: Floats, decay: np.float32, beta: np.float32, blend: int
+    source: Value,
+    target: Value,
+    key_dim: Value,
+    value_dim: Value,
+    decay: Value,
+    key: Value,
+    change: Value,
+    probes: Value,
+    recalled: Value,
 ) -> None:
-    """Update the memory in place. `vectors` holds k, q and v; q's answer replaces v."""
-    key_dim, value_dim = memory.shape
-    k, q = vectors[:key_dim], vectors[key_dim : 2 * key_dim]
-    v, recalled = vectors[2 * key_dim :], vectors[2 * key_dim + value_dim :]
-    change, answer = recalled[:value_dim], recalled[value_dim:]
-    for i in range(2 * value_dim):
-        recalled[i] = ZERO
-    # One pass over the old memory serves both k and q.
-    call(
-        blend,
-        (
-            address(memory),
-            4 * value_dim,
-            key_dim,
-            value_dim,
-            address(k),
-            4 * key_dim,
-            2,
-            address(recalled),
-        ),
-    )
-    overlap, scale = dot(q, k), np.float32(1 / math.sqrt(key_dim))
-    for j in range(value_dim):
-        change[j] = beta * (v[j] - decay * change[j])
-        v[j] = (decay * answer[j] + overlap * change[j]) * scale
-    for i in range(key_dim):
-        row, key = memory[i], k[i]
-        for j in range(value_dim):
-            row[j] = row[j] * decay + key * change[j]
+    """Set target = source * decay + key ⊗ change, and in the same pass recalled = probes · target.
+
+    `probes` and `recalled` have two rows. The sums take the order of `blend`'s.
+    """
+    for column, lanes in strips(value_dim, _STRIP_LANES):
+        changes = (change.as_address() + column * 4).load(np.float32, lanes)
+        decays, sums = decay.as_vector().stretch(lanes), [changes.like(0).variable() for _ in "kq"]
+        with loop(0, key_dim) as i:
+            own, *others = (
+                (start.as_address() + i * 4).load(np.float32, 1).stretch(lanes)
+                for start in (key, probes, probes + key_dim * 4)
+            )
+            offset = (i * value_dim + column) * 4
+            kept = (source.as_address() + offset).load(np.float32, lanes) * decays
+            (target.as_address() + offset).store(row := own.times_plus(changes, kept))
+            for total, probe in zip(sums, others, strict=True):
+                total.add_product(row, probe)
+        for number, total in enumerate(sums):
+            (recalled.as_address() + (value_dim * number + column) * 4).store(total.get())
 
 
 @parallel
@@ -86,26 +88,50 @@ def _run_head(
     key_width, channels = w.key_heads * key_dim, w.conv.shape[1]
     q_channel, v_channel = key_head * key_dim, 2 * key_width + head * value_dim
     memory, ring, vectors = memories[span.slot, head], rings[span.slot], scratch[thread]
-    k, q = vectors[:key_dim], vectors[key_dim : 2 * key_dim]
-    v = vectors[2 * key_dim : 2 * key_dim + value_dim]
+    key, k, q = vectors[:key_dim], vectors[key_dim:][:key_dim], vectors[2 * key_dim :][:key_dim]
+    values = vectors[3 * key_dim :]
+    v, change, recalled = values[:value_dim], values[value_dim:], values[2 * value_dim :]
+    answer, scale = recalled[value_dim:], np.float32(1 / math.sqrt(key_dim))
     if span.folded == 0:
         for i in range(key_dim):
             for j in range(value_dim):
                 memory[i, j] = ZERO
-    for position in range(span.folded, span.start + span.rows):
-        if position == span.settled:  # from here on the rows may be taken back
-            for i in range(key_dim):
-                copy(memory[i], guesses[thread, i])
-            memory = guesses[thread]
-        for channel, vector in ((q_channel, q), (key_width + q_channel, k), (v_channel, v)):
-            convolve(position, span, projected, ring, w.conv, 1, channel, vector)
-        _normalise(q)
-        _normalise(k)
+    for j in range(len(vectors)):
+        vectors[j] = ZERO
+    # A row is absorbed in the pass that recalls for the next, so the last may never be.
+    source, decay, end = address(memory), ZERO, span.start + span.rows
+    for position in range(span.folded, max(end, span.settled + 1)):
+        is_new = span.start <= position < end
+        if position < end:
+            convolve(position, span, projected, ring, w.conv, 1, key_width + q_channel, k)
+            convolve(position, span, projected, ring, w.conv, 1, v_channel, v)
+            _normalise(k)
+        if is_new:
+            convolve(position, span, projected, ring, w.conv, 1, q_channel, q)
+            _normalise(q)
+        if position == span.folded:
+            rows = (source, 4 * value_dim, key_dim, value_dim)
+            call(w.blend, (*rows, address(k), 4 * key_dim, 1 + is_new, address(recalled)))
+        else:
+            # Rows that are not settled may be taken back.
+            target = address(memory) if position <= span.settled else address(guesses[thread])
+            update = (decay, address(key), address(change))
+            _absorb((source, target, key_dim, value_dim, *update, address(k), address(recalled)))
+            source = target
+        if position == end:
+            break
         x = row_at(position, span, projected, ring)
         step = x[channels + head] + w.step_bias[head]
-        decay = math.exp(w.decay_rate[head] * (max(step, ZERO) + math.log1p(math.exp(-abs(step)))))
-        _absorb(memory, vectors, np.float32(decay), sigmoid(x[channels + heads + head]), w.blend)
-        if position >= span.start:
+        softplus = max(step, ZERO) + math.log1p(math.exp(-abs(step)))
+        decay = np.float32(math.exp(w.decay_rate[head] * softplus))
+        beta = sigmoid(x[channels + heads + head])
+        copy(k, key)
+        for j in range(value_dim):
+            change[j] = beta * (v[j] - decay * recalled[j])
+        if is_new:
+            overlap = dot(q, k)
+            for j in range(value_dim):
+                v[j] = (decay * answer[j] + overlap * change[j]) * scale
             result = out[span.first_row + position - span.start, head * value_dim :]
             gate = x[channels + 2 * heads + head * value_dim :]
             rms_norm(v, w.norm, w.eps, result)
@@ -134,8 +160,8 @@ def gated_delta(
     """`conv` is [taps, channels], and `blend` the routine for float32."""
     w = _Layer(conv, decay_rate, step_bias, norm, eps, key_heads, tiled_heads, silu_gate, blend)
     _, heads, key_dim, value_dim = memories.shape
-    scratch = aligned(threads, 2 * key_dim + 3 * value_dim)
-    guesses = np.empty((threads, key_dim, value_dim), np.float32)
+    scratch = aligned(threads, 3 * key_dim + 4 * value_dim)
+    guesses = aligned(threads, key_dim * value_dim)
     _run_head(
         len(spans) * heads, threads, (projected, w, spans, memories, rings, scratch, guesses, out)
     )

@@ -19,7 +19,7 @@ from numba.extending import intrinsic
 from stages.kernels.cpu.decoders import INT8, RUN, Block, decode_block, decode_floats
 from stages.kernels.cpu.instructions import FLOAT_LANES, FLOAT_TILE, dot_bytes, keep_to_256_bits
 from stages.kernels.cpu.jit import inline, name_in_cache
-from stages.kernels.cpu.vectors import Memory, Value, Variable, concat, constant, loop, when
+from stages.kernels.cpu.vectors import Memory, Value, Variable, concat, constant, loop, strips, when
 from stages.weights.formats import FORMATS, Format
 
 LINE_BYTES = 64
@@ -251,25 +251,22 @@ def blend(
     out: Value,
 ) -> None:
     """out[r] += Σ shares[r, i] * row i of the values, which are in a float format."""
-    size, strip = layout.block_bytes, 4 * FLOAT_LANES
+    size = layout.block_bytes
     ahead = row_stride * count  # the next KV page, if it follows this one
-    whole = width & -strip
-    passes = ((width.like(0), whole, strip), (whole, width & -8, 8), (width & -8, width, 1))
     with loop(0, rows, 2) as first:
         pair = [first, (first + 1).at_most(rows - 1)]
-        for start, stop, lanes in passes:
-            with loop(start, stop, lanes) as column:
-                places = [out.as_address() + (row * width + column) * 4 for row in pair]
-                sums = [place.load(np.float32, lanes).variable() for place in places]
-                with loop(0, count) as index:
-                    source = values.as_address() + index * row_stride + column * size
-                    _prefetch(source + ahead, lanes * size)
-                    value = decode_floats(layout, source, lanes)
-                    for row, total in zip(pair, sums, strict=True):
-                        share = shares.as_address() + row * share_stride + index * 4
-                        total.add_product(value, share.load(np.float32, 1).stretch(lanes))
-                for place, total in zip(places, sums, strict=True):
-                    place.store(total.get())
+        for column, lanes in strips(width, 4 * FLOAT_LANES):
+            places = [out.as_address() + (row * width + column) * 4 for row in pair]
+            sums = [place.load(np.float32, lanes).variable() for place in places]
+            with loop(0, count) as index:
+                source = values.as_address() + index * row_stride + column * size
+                _prefetch(source + ahead, lanes * size)
+                value = decode_floats(layout, source, lanes)
+                for row, total in zip(pair, sums, strict=True):
+                    share = shares.as_address() + row * share_stride + index * 4
+                    total.add_product(value, share.load(np.float32, 1).stretch(lanes))
+            for place, total in zip(places, sums, strict=True):
+                place.store(total.get())
 
 
 _EMITTERS: dict[str, Callable[..., None]] = {"product": product, "widen": widen, "blend": blend}

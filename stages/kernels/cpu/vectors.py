@@ -275,6 +275,16 @@ def loop(start: int | Value, stop: Value, step: int = 1) -> Iterator[Value]:
         yield Value(builder, index, stop.dtype)
 
 
+def strips(width: Value, lanes: int) -> Iterator[tuple[Value, int]]:
+    """Loop over columns, `lanes` at a time, then 8, then one. Give the first, and how many."""
+    start = width.like(0)
+    for step in (lanes, 8, 1):
+        stop = width & -step
+        with loop(start, stop, step) as column:
+            yield column, step
+        start = stop
+
+
 @contextmanager
 def while_true(condition: Callable[[], Value]) -> Iterator[None]:
     first = condition()
