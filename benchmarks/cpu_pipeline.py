@@ -2,6 +2,7 @@
 
     python benchmarks/cpu_pipeline.py real [--model MODEL] [--stages 2]
     python benchmarks/cpu_pipeline.py synthetic [--stages 2,4]
+    python benchmarks/cpu_pipeline.py synthetic --only repeat:2,prompt:4,streams:4
 
 For each number of stages there are two servers, one whose stages take turns and one whose stages
 overlap. All start side by side, and each is idle while another is timed. Settings that are not
@@ -39,6 +40,7 @@ from strata.settings import SettingsError
 from strata.settings.report import print_line
 
 Trial = Callable[[Runs], Figures]
+Trials = dict[str, tuple[str, Trial]]  # by the name that --only takes: a label, and what is timed
 
 PASSAGE = (
     "The ferry to Skarrow leaves twice a day, weather allowing, from the slip behind the old salt "
@@ -58,18 +60,38 @@ LOG_LINES = 30  # shown after a fault
 MOST_WORKERS = 4  # more would leave overlapping stages waiting for the same memory
 
 
-def real_trials() -> dict[str, Trial]:
+def real_trials() -> Trials:
     prompts = {"copying": COPY, "prose": PROSE}
-    return {name: methodcaller("decode", text, REAL_TOKENS) for name, text in prompts.items()}
+    return {
+        name: (name, methodcaller("decode", text, REAL_TOKENS)) for name, text in prompts.items()
+    }
 
 
-def synthetic_trials(options: argparse.Namespace) -> dict[str, Trial]:
+def synthetic_trials(options: argparse.Namespace) -> Trials:
     cases = (
         Case("repeat", REPEAT_PROMPT_TOKENS, options.repeat_decode),
         Case("prompt", CHUNK_TOKENS * options.chunks),
         Case("streams", SHORTEST_PROMPT, options.stream_decode, STREAMS),
     )
-    return {str(case): methodcaller("time", case) for case in cases}
+    return {case.kind: (str(case), methodcaller("time", case)) for case in cases}
+
+
+def chosen_trials(options: argparse.Namespace) -> dict[int, Trials]:
+    """What to time, for each number of stages."""
+    trials = real_trials() if options.mode == "real" else synthetic_trials(options)
+    if not options.only:
+        return dict.fromkeys(options.stages, trials)
+    chosen: dict[int, Trials] = {}
+    for name, stages in options.only:
+        if name not in trials:
+            raise SettingsError(f"--only takes the cases {', '.join(trials)}, not {name!r}")
+        chosen.setdefault(stages, {})[name] = trials[name]
+    return chosen
+
+
+def workers_for(stages: int, cores: int) -> int:
+    """A core is left for the driver and the client: a stage waits for a thread that they delay."""
+    return max(1, min(MOST_WORKERS, (cores - 1) // stages))
 
 
 def even_split(checkpoint: Checkpoint, stages: int) -> str:
@@ -120,14 +142,16 @@ def compare(trial: Trial, pair: Sequence[Runs], repeats: int) -> dict[str, str]:
 
 
 def print_comparisons(
-    trials: dict[str, Trial], servers: Sequence[Runs], repeats: int, console: Console
+    trials: dict[int, Trials], servers: Sequence[Runs], repeats: int, console: Console
 ) -> None:
     rows = []
     try:
         for pair in zip(servers[::2], servers[1::2], strict=True):
-            stages = str(len(pair[0].client.stages()))
-            for name, trial in trials.items():
-                rows.append({"case": name, "stages": stages, **compare(trial, pair, repeats)})
+            stages = len(pair[0].client.stages())
+            workers = pair[0].config["settings"]["pool-workers"]["effective"]
+            shape = {"stages x\nthreads": f"{stages} x {workers}"}
+            for label, trial in trials[stages].values():
+                rows.append({"case": label, **shape, **compare(trial, pair, repeats)})
     finally:  # what was timed before a fault or Ctrl-C is still worth having
         if rows:
             print_columns(console, rows)
@@ -171,15 +195,15 @@ def servers_for(commands: Sequence[Sequence[str]], temperature: float) -> Iterat
 def run(options: argparse.Namespace, settings: list[str], console: Console) -> None:
     real = options.mode == "real"
     cores = usable_cores(host_cores())
-    workers = options.pool_workers or max(1, min(MOST_WORKERS, cores // max(options.stages)))
     common = ["--port", "0", "--max-context", "1024", "--prompt-cache", "0"]
-    common += ["--pool-workers", str(workers), *([] if real else ["--prefill", str(CHUNK_TOKENS)])]
-    trials = real_trials() if real else synthetic_trials(options)
+    common += [] if real else ["--prefill", str(CHUNK_TOKENS)]
+    trials = chosen_trials(options)
+    workers = {stages: options.pool_workers or workers_for(stages, cores) for stages in trials}
     launch = time.perf_counter()
     with model_for(options, cores) as checkpoint:
         commands = [
-            [*arm, *common, *settings]
-            for stages in options.stages
+            [*arm, *common, "--pool-workers", str(workers[stages]), *settings]
+            for stages in trials
             for arm in arms(checkpoint, stages, batch=1 if real else STREAMS)
         ]
         with servers_for(commands, temperature=0 if real else 1) as servers:
@@ -188,7 +212,7 @@ def run(options: argparse.Namespace, settings: list[str], console: Console) -> N
                 server.ask(Case("decode", CHUNK_TOKENS + SHORTEST_PROMPT, 4))
             model = options.model if real else servers[0].model.id
             chip = servers[0].client.stages()[0].device_model
-            print_line(console, f"{model} on {chip}, --pool-workers {workers}", "bold")
+            print_line(console, f"{model} on {chip}", "bold")
             for notice in dict.fromkeys(line for server in servers for line in notices(server)):
                 print_line(console, f"notice: {notice}", "yellow")
             print_comparisons(trials, servers, options.repeats, console)
@@ -210,6 +234,13 @@ def stage_counts(text: str) -> list[int]:
     return counts
 
 
+def cases_on_stages(text: str) -> list[tuple[str, int]]:
+    pairs = [word.partition(":") for word in text.split(",")]
+    if not all(count.isdecimal() for _, _, count in pairs):
+        raise argparse.ArgumentTypeError("each case needs a number of stages, as in prompt:4")
+    return [(name, stage_counts(count)[0]) for name, _, count in pairs]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -227,7 +258,9 @@ def main() -> None:
     ):
         synthetic.add_argument(flag, type=positive, default=default, help=meaning)
     for mode, stages, repeats in ((real, [2], 5), (synthetic, [2, 4], 3)):
-        mode.add_argument("--stages", type=stage_counts, default=stages, metavar="LIST")
+        work = mode.add_mutually_exclusive_group()
+        work.add_argument("--stages", type=stage_counts, default=stages, metavar="LIST")
+        work.add_argument("--only", type=cases_on_stages, metavar="CASE:STAGES,...")
         mode.add_argument("--repeats", type=positive, default=repeats)
         mode.add_argument("--pool-workers", type=positive, help="the threads of every stage")
     try:
