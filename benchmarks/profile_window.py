@@ -100,7 +100,7 @@ def report(title: str, window: Callable[[], None], repeats: int) -> None:
         previous, previous_name = event.time_range.end, event.name
     total = sum(map(sum, charges.values())) / 1e3
     print(f"{title}: {statistics.median(seconds) * 1e3:.2f} ms, {total:.2f} ms on the GPU")
-    for name, times in sorted(charges.items(), key=lambda item: -sum(item[1]))[:16]:
+    for name, times in sorted(charges.items(), key=lambda item: -sum(item[1]))[:20]:
         print(f"  {sum(times):9.0f} µs {len(times):4} x {statistics.median(times):8.1f}  {name}")
 
 

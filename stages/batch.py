@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 TILE_ROWS = 64
+PACKED_ROWS = 128  # up to here, a GPU decodes the weights again for every few rows
 
 
 class Span(NamedTuple):

@@ -22,6 +22,11 @@ _Part = tuple[tuple[int, ...], torch.dtype]
 _ALIGNMENT_BYTES = 16  # Triton compiles a kernel again for a pointer that is aligned less
 
 
+def aligned_rows(rows: int) -> int:
+    """Round up, so that what follows that many rows of 4-byte numbers is aligned."""
+    return rows + -rows % (_ALIGNMENT_BYTES // 4)
+
+
 @dataclass(frozen=True)
 class Layout:
     """The buffer cut into a batch's tensors, on both sides of the copy."""

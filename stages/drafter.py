@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stages.batch import Batch, Shape, Span
-from stages.batch_buffer import BatchBuffer
+from stages.batch_buffer import BatchBuffer, aligned_rows
 from stages.kernels.operands import Residual
 from stages.kernels.reference import Kernels
 from stages.messages import Capacity, Draft, Segment
@@ -56,7 +56,9 @@ class Drafter:
         )
         most = 2 * capacity.slots  # padding included
         self._counting = torch.arange(
-            max(most, most_outputs(capacity)), dtype=torch.int32, device=device
+            max(aligned_rows(most), most_outputs(capacity), capacity.drafts),
+            dtype=torch.int32,
+            device=device,
         )
         self._tiles = torch.stack([self._counting, torch.zeros_like(self._counting)], dim=1)
         self._one_later = torch.tensor(Span(0, 1, 0, 0, 0, 0), dtype=torch.int32, device=device)
@@ -108,16 +110,28 @@ class Drafter:
         """Queue the steps. The sampler holds their results."""
         layout, count = self._buffer.layout(_table_shape(plan)), plan.segments
         layout.upload()
-        head, table_rows = self._block.head, self._outputs[:count] * plan.steps
-        residual, tokens = Residual(self._streams[:count]), self._tokens[:count]
+        # All steps' rows are picked at once. The padding holds stale outputs.
+        padded = self._outputs[: aligned_rows(count)].clamp(max=plan.table_rows // plan.steps - 1)
+        rows = torch.add(self._counting[: plan.steps, None], padded, alpha=plan.steps).flatten()
+        picked = {name: layout.tensors[name].index_select(0, rows) for name in _STEP_TENSORS}
+        # The block's row t stands for the model's row t + 1, whose noise it must share.
+        later_spans = picked["span_table"] + self._one_later
+        head, residual, tokens = (
+            self._block.head,
+            Residual(self._streams[:count]),
+            self._tokens[:count],
+        )
         for step in range(plan.steps):
-            batch = self._step_batch(layout.tensors, table_rows + step, tokens)
+            own = slice(step * len(padded), step * len(padded) + count)
+            batch = self._step_batch(
+                layout.tensors | {name: picked[name][own] for name in picked}, tokens
+            )
             if step:
                 residual = self._block.attend(head.hidden(residual), tokens, self._state, batch)
             residual = self._block.finish(residual)
-            # The block's row t stands for the model's row t + 1, whose noise it must share.
-            batch = self._with_spans(batch, batch.span_table + self._one_later)
+            batch = self._with_spans(batch, later_spans[own])
             tokens = self._sampler.draft(head.logits(residual), batch, step)
+        self._sampler.send_drafts(plan.steps, count)
 
     def collect(self, segments: Sequence[Segment]) -> list[list[Draft]]:
         """Return each segment's drafts, once the device has finished them."""
@@ -129,13 +143,12 @@ class Drafter:
     def _wanted(self, segment: Segment) -> int:
         return min(segment.drafts, self._capacity.context_tokens - segment.end)
 
-    def _step_batch(self, table: dict[str, Tensor], rows: Tensor, tokens: Tensor) -> Batch:
-        count, counting = len(rows), self._counting[: len(rows)]
-        picked = {name: table[name].index_select(0, rows) for name in _STEP_TENSORS}
-        picked |= dict.fromkeys(("segment_of", "output_rows", "first_outputs"), counting)
+    def _step_batch(self, tensors: dict[str, Tensor], tokens: Tensor) -> Batch:
+        count, counting = len(tokens), self._counting[: len(tokens)]
+        picked = dict.fromkeys(("segment_of", "output_rows", "first_outputs"), counting)
         picked |= {"tokens": tokens, "tile_table": self._tiles[:count]}
         shape = Shape(count, count, count, count, False)
-        batch = Batch(shape, (), page_table=self._page_table, **(table | picked))
+        batch = Batch(shape, (), page_table=self._page_table, **(tensors | picked))
         return self._with_spans(batch, batch.span_table)
 
     def _with_spans(self, batch: Batch, span_table: Tensor) -> Batch:

@@ -222,6 +222,7 @@ class Runner:
             self._sampler.sample(head.logits(sampled), batch)
         if self._drafter:
             self._drafter.follow(head.hidden(residual), batch)
+        self._sampler.send_samples(outputs)
 
     def _warm_up(self, windows: Sequence[Window], progress: Progress) -> None:
         def run_windows(windows: Sequence[Window] = windows) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from stages.batch import Batch
+from stages.batch_buffer import aligned_rows
 from stages.kernels.reference import Kernels
 from stages.kernels.reference.sample import LOGIT_LIMIT, Rules, SamplerState, recount
 from stages.messages import MAX_TOP_LOGPROBS, Admission, Capacity, Draft, Sample, Segment
@@ -53,13 +54,14 @@ class Sampler:
             self._state, rules=[Rules()] * slots, rule_table=integers(slots, len(Rules._fields))
         )
         self._samples = _Results(most_outputs(capacity), device)
-        self._drafts = [_Results(capacity.slots, device) for _ in range(capacity.drafts)]
+        self._drafts = _Results(capacity.drafts * aligned_rows(capacity.slots), device)
+        self._has_drafts = capacity.drafts > 0
 
     def admit(self, slot: int, admission: Admission, folded: int = 0) -> None:
         """Start a slot afresh. The first `folded` tokens of its prefix will not be observed."""
         state, rules = self._state, rules_for(admission, self._vocab)
         _set_rules(state, slot, rules)
-        if self._drafts:
+        if self._has_drafts:
             _set_rules(self._draft_state, slot, rules._replace(alternatives=0, masked=False))
         if rules.penalized:
             state.counts[slot].zero_()
@@ -80,8 +82,12 @@ class Sampler:
         self._kernels.observe(self._state, batch)
 
     def sample(self, logits: Tensor, batch: Batch) -> None:
-        """Queue the choices from `logits` [outputs, vocab], and their copy to the host."""
-        self._choose(logits, self._state, batch, self._samples)
+        """Queue the choices from `logits` [outputs, vocab]."""
+        self._kernels.sample(logits, self._state, batch, self._samples.device[: len(logits)])
+
+    def send_samples(self, outputs: int) -> None:
+        """Queue their copy to the host. Between two kernels, a copy would stall the second."""
+        self._samples.send(outputs)
 
     def tokens(self, outputs: int) -> Tensor:
         """Return the latest samples' tokens, on the device."""
@@ -89,9 +95,13 @@ class Sampler:
 
     def draft(self, logits: Tensor, batch: Batch, step: int) -> Tensor:
         """Choose as `sample` would for these unsettled rows; return the tokens, on the device."""
+        results = self._drafts.device[step * aligned_rows(len(logits)) :][: len(logits)]
         self.observe(batch)
-        self._choose(logits, self._draft_state, batch, self._drafts[step])
-        return self._drafts[step].device[: len(logits), 0, 0].contiguous()
+        self._kernels.sample(logits, self._draft_state, batch, results)
+        return results[:, 0, 0].contiguous()
+
+    def send_drafts(self, steps: int, segments: int) -> None:
+        self._drafts.send(steps * aligned_rows(segments))
 
     def collect(self, segments: Sequence[Segment]) -> list[list[Sample]]:
         """Return the latest window's samples, once the device has finished it."""
@@ -105,18 +115,18 @@ class Sampler:
 
     def collect_drafts(self, counts: Sequence[int]) -> list[list[Draft]]:
         """Return that many drafts for each of the segments that had outputs."""
+        stride, tokens, logprobs = (
+            aligned_rows(len(counts)),
+            self._drafts.tokens,
+            self._drafts.logprobs,
+        )
         return [
             [
-                Draft(step.tokens.item(i, 0), step.logprobs.item(i, 0))
-                for step in self._drafts[:count]
+                Draft(tokens.item(output, 0), logprobs.item(output, 0))
+                for output in range(first, first + count * stride, stride)
             ]
-            for i, count in enumerate(counts)
+            for first, count in enumerate(counts)
         ]
-
-    def _choose(self, logits: Tensor, state: SamplerState, batch: Batch, results: _Results) -> None:
-        outputs = slice(batch.shape.outputs)
-        self._kernels.sample(logits, state, batch, results.device[outputs])
-        results.host[outputs].copy_(results.device[outputs], non_blocking=True)
 
 
 class _Results:
@@ -128,6 +138,9 @@ class _Results:
         self.host = torch.zeros(shape, dtype=torch.int32, pin_memory=device.type == "cuda")
         self.tokens = self.host[:, 0].numpy()
         self.logprobs = self.host[:, 1].view(torch.float32).numpy()
+
+    def send(self, outputs: int) -> None:
+        self.host[:outputs].copy_(self.device[:outputs], non_blocking=True)
 
     def read(self, output: int, alternatives: int) -> Sample:
         if alternatives < 0:

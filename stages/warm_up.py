@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from stages.batch import PACKED_ROWS
 from stages.messages import PAGE_TOKENS, STEP_ROWS, Admission, Capacity, Sampling, Segment, Window
 
 
@@ -29,7 +30,8 @@ def warm_up_windows(capacity: Capacity, *, full_size: bool) -> list[Window]:
         if full_size
         else min(capacity.window_rows, room, STEP_ROWS + 1)
     )
-    prompts = sorted({longest, min(STEP_ROWS + 1, longest), min(2, longest)}, reverse=True)
+    lengths = longest, PACKED_ROWS + 1, STEP_ROWS + 1, 2
+    prompts = sorted({min(rows, longest) for rows in lengths}, reverse=True)
     windows = [[segment(0, rows, 1)] for rows in prompts]
     step = min(capacity.unsettled_rows + 1, capacity.step_rows, STEP_ROWS, room)
     if full_size and capacity.slots > 1:

@@ -22,50 +22,66 @@ from stages.kernels.reference import Kernels
 
 
 class _Lane(NamedTuple):
-    stream: torch.cuda.Stream
     buffer: Tensor  # on the device
     bounce: Tensor | None  # pinned, for experts that are not
-    free: torch.cuda.Event  # the bounce buffer has been read
+    copied: torch.cuda.Event
+    emptied: torch.cuda.Event
 
 
 class Courier:
-    """Lanes take turns, so that copies go on while earlier ones wait to be rearranged."""
+    """Copies take turns at the lanes, and go on while earlier ones wait to be rearranged.
+
+    They are all on one stream. Side by side they would end together, and leave the link idle.
+    """
 
     def __init__(self, kernels: Kernels, buffers: Tensor, threads: int, *, bounces: bool) -> None:
         self._kernels, self._nbytes = kernels, buffers.shape[1]
-        self._lanes = [
-            _Lane(
-                torch.cuda.Stream(kernels.device, priority=-1),
-                buffer,
-                torch.empty(len(buffer), dtype=torch.uint8, pin_memory=True) if bounces else None,
-                torch.cuda.Event(),
-            )
-            for buffer in buffers
-        ]
-        self._turns = itertools.cycle(self._lanes)
+        self._copying = torch.cuda.Stream(kernels.device)
+        self._placing = torch.cuda.Stream(kernels.device, priority=-1)
+        self._turns = itertools.cycle(
+            [
+                _Lane(
+                    buffer,
+                    torch.empty(len(buffer), dtype=torch.uint8, pin_memory=True)
+                    if bounces
+                    else None,
+                    torch.cuda.Event(),
+                    torch.cuda.Event(),
+                )
+                for buffer in buffers
+            ]
+        )
         self._readers = ThreadPoolExecutor(threads, "courier")
 
     def follow(self, stream: torch.cuda.Stream) -> None:
-        """Send nothing more until a stream has done what it holds now."""
-        for lane in self._lanes:
-            lane.stream.wait_stream(stream)
+        """Fill no more places until a stream has done what it holds now."""
+        self._placing.wait_stream(stream)
 
     def send(
         self, host: HostExperts, layer: CachedLayer, experts: Sequence[int], places: Sequence[int]
     ) -> list[torch.cuda.Event]:
         """Return the events that mark the experts' arrival."""
-        size = layer.offsets[-1]
+        if not experts:
+            return []
+        size, targets = layer.offsets[-1], torch.tensor(places, dtype=torch.int32).pin_memory()
+        with torch.cuda.stream(self._copying):
+            targets = targets.to(self._kernels.device, non_blocking=True)
+        targets.record_stream(self._placing)
         for first in range(0, len(experts), self._nbytes // size):
             run, lane = slice(first, first + self._nbytes // size), next(self._turns)
             staged = lane.buffer[: len(experts[run]) * size].view(-1, size)
-            with torch.cuda.stream(lane.stream):
+            with torch.cuda.stream(self._copying):
+                lane.emptied.wait()
                 if host.pinned is not None:
                     _copy_runs(host.pinned, experts[run], staged)
                 else:
                     self._copy_through(lane, host, layer.offsets, experts[run], staged)
-                targets = torch.tensor(places[run], dtype=torch.int32).pin_memory()
-                self._kernels.fetch(layer, (staged, targets.to(staged.device, non_blocking=True)))
-        return [lane.stream.record_event() for lane in self._lanes]
+                lane.copied.record()
+            with torch.cuda.stream(self._placing):
+                lane.copied.wait()
+                self._kernels.fetch(layer, (staged, targets[run]))
+                lane.emptied.record()
+        return [self._placing.record_event()]
 
     def _copy_through(
         self,
@@ -77,10 +93,9 @@ class Courier:
     ) -> None:
         assert lane.bounce is not None
         bounce = lane.bounce[: staged.numel()].view_as(staged)
-        lane.free.synchronize()
+        lane.copied.synchronize()
         list(self._readers.map(partial(host.copy_to, offsets=offsets), bounce.numpy(), experts))
         staged.copy_(bounce, non_blocking=True)
-        lane.free.record()
 
 
 def new_courier(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 from torch import Tensor
 
@@ -21,12 +21,7 @@ class Matrix:
     data: Tensor
 
 
-class Operand(NamedTuple):
-    """The input of a matrix product, in the forms that the backend which made it multiplies."""
-
-    values: Tensor  # [rows, width], in the backend's precision
-    codes: Tensor | None = None  # the same in 8 bits
-    scales: Tensor | None = None
+Operand: TypeAlias = Tensor  # the input of a product, [rows, width], in the backend's precision
 
 
 class Residual(NamedTuple):

@@ -72,4 +72,4 @@ class Head:
         """Return what an MTP block reads: the streams before the last mix, or after the norm."""
         if self._has_streams:
             return self._kernels.add(residual)
-        return self._entry(residual)[0].values.float()
+        return self._entry(residual)[0].float()

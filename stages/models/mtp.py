@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from stages.batch import Batch
-from stages.kernels.operands import Matrix, Operand, Residual
+from stages.kernels.operands import Matrix, Residual
 from stages.models.blocks import Entry
 from stages.models.decoder import Head, Layer
 from stages.models.source import Source
@@ -32,9 +32,9 @@ class MtpBlock:
         embedded = Residual(kernels.embed(self._embedding, tokens))
         _, token = kernels.add_norm(embedded, self._token_norm, eps)
         _, normed = kernels.add_norm(Residual(hidden), self._hidden_norm, eps)
-        by_stream = (None if part is None else part.view(rows * streams, -1) for part in normed)
+        by_stream = normed.view(rows * streams, -1)
         residual = Residual(
-            kernels.project(Operand._make(by_stream), [self._hidden_projection]).view(rows, -1),
+            kernels.project(by_stream, [self._hidden_projection]).view(rows, -1),
             kernels.project(token, [self._token_projection]),
             hidden.new_zeros((rows, streams)) if self._spec.streams else None,  # gates of 1
         )

@@ -83,6 +83,7 @@ class Rig:
         self.sampler.observe(batch)
         if batch.shape.outputs:
             self.sampler.sample(logits.to(self.device), batch)
+            self.sampler.send_samples(len(logits))
 
     def collect(self, segments):
         """Return the samples of all segments in one list."""

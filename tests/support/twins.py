@@ -6,7 +6,7 @@ from collections import defaultdict
 import torch
 
 from stages.batch import Batch
-from stages.kernels.operands import Matrix, Operand, Residual
+from stages.kernels.operands import Matrix, Residual
 from stages.kernels.reference import Kernels
 
 OPERATIONS = "embed unpack project add add_norm mix mlp moe gated_delta attend add_ngrams"
@@ -53,8 +53,8 @@ class Twins:
     def _twin(self, value):
         if isinstance(value, Matrix):
             return self._twins[id(value)]
-        if isinstance(value, Operand):
-            return Operand(value.values.float())
+        if isinstance(value, torch.Tensor) and value.dtype == torch.float16:
+            return value.float()
         if isinstance(value, dict):
             if id(value) not in self._twins:
                 self._twins[id(value)] = {name: torch.empty_like(t) for name, t in value.items()}
@@ -67,8 +67,6 @@ class Twins:
 
 
 def _tensors(result):
-    if isinstance(result, Operand):
-        return [result.values]
     if isinstance(result, tuple):
         return [tensor for part in result if part is not None for tensor in _tensors(part)]
     return [result]

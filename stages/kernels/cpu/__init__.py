@@ -159,16 +159,16 @@ class CpuKernels(Kernels):
         return matrix
 
     def embed(self, table: Matrix, tokens: Tensor) -> Tensor:
-        return self.unpack(table.data.index_select(0, tokens), table.format).values
+        return self.unpack(table.data.index_select(0, tokens), table.format)
 
     def unpack(self, rows: Tensor, layout: Format) -> Operand:
         width = rows.shape[1] // layout.block_bytes * layout.block_weights
         out = np.empty((len(rows), width), np.float32)
         products.unpack(routine(widen, layout.name), _array(rows), out)
-        return Operand(from_numpy(out))
+        return from_numpy(out)
 
     def project(self, x: Operand, matrices: Sequence[Matrix]) -> Tensor:
-        return from_numpy(self._multiply(_array(x.values), *matrices))
+        return from_numpy(self._multiply(_array(x), *matrices))
 
     def add(self, residual: Residual) -> Tensor:
         if residual.update is None:
@@ -177,22 +177,22 @@ class CpuKernels(Kernels):
 
     def add_norm(self, residual: Residual, weight: Tensor, eps: float) -> tuple[Tensor, Operand]:
         added, normed = self._add_norm(residual, weight, eps)
-        return from_numpy(added), Operand(from_numpy(normed))
+        return from_numpy(added), from_numpy(normed)
 
     def mix(self, normed: Operand, w: MixWeights, streams: int) -> tuple[Operand, Tensor | None]:
-        x, rank = _array(normed.values), w.down.shape[0]
+        x, rank = _array(normed), w.down.shape[0]
         projected = self._multiply(x, *filter(None, (w.down, w.inject)))
         low = np.empty((len(x), rank), np.float32)
         rows.activate_mix(projected, streams, low)
         out = np.zeros((len(x), x.shape[1] // streams), np.float32)
         rows.blend_streams(self._multiply(low, w.up), x, out, self._threads)
-        return Operand(from_numpy(out)), from_numpy(projected[:, rank:]) if w.inject else None
+        return from_numpy(out), from_numpy(projected[:, rank:]) if w.inject else None
 
     def mlp(self, x: Operand, w: MlpWeights) -> Tensor:
-        return from_numpy(self._mlp(_array(x.values), w))
+        return from_numpy(self._mlp(_array(x), w))
 
     def moe(self, x: Operand, w: MoeWeights) -> Tensor:
-        values, experts = _array(x.values), w.experts
+        values, experts = _array(x), w.experts
         logits = self._multiply(values, *filter(None, (w.router, w.shared_gate)))
         shape = (len(values), w.spec.experts_used)
         chosen, shares = np.empty(shape, np.int64), np.empty(shape, np.float32)
@@ -207,7 +207,7 @@ class CpuKernels(Kernels):
 
     def experts(self, x: Operand, chosen: Tensor, shares: Tensor, w: MlpWeights) -> Tensor:
         indices = chosen.long().contiguous().numpy()
-        return from_numpy(self._experts(_array(x.values), indices, _array(shares), w))
+        return from_numpy(self._experts(_array(x), indices, _array(shares), w))
 
     def gated_delta(
         self, projected: Tensor, w: DeltaWeights, state: LayerState, batch: Batch
@@ -216,7 +216,7 @@ class CpuKernels(Kernels):
         out = np.empty((len(x), w.spec.value_heads * w.spec.value_dim), np.float32)
         stores = state["memory"].numpy(), state["input_ring"].numpy()
         delta.gated_delta(x, *_delta_weights(w), spans, *stores, out, self._threads)
-        return Operand(from_numpy(out))
+        return from_numpy(out)
 
     def attend(
         self, projected: Tensor, w: AttentionWeights, state: LayerState, batch: Batch
@@ -233,7 +233,7 @@ class CpuKernels(Kernels):
         values = _store(state["values"], state.get("values_scales"))
         places = step.rotary, step.cells, *reads
         attention.attend(x, *weights, *places, keys, values, out, self._threads)
-        return Operand(from_numpy(out.reshape(len(x), -1)))
+        return from_numpy(out.reshape(len(x), -1))
 
     def add_ngrams(
         self, streams: Tensor, projected: Tensor, w: NgramWeights, state: LayerState, batch: Batch

@@ -12,10 +12,11 @@ from stages.kernels.gpu import assigning, attention, fetching, mailbox, ngrams, 
 from stages.kernels.gpu.delta_chunk import delta_chunk
 from stages.kernels.gpu.delta_step import delta_step
 from stages.kernels.gpu.experts_few import experts_few
+from stages.kernels.gpu.experts_grouped import experts_grouped
 from stages.kernels.gpu.experts_many import experts_many
 from stages.kernels.gpu.launch import Launcher
 from stages.kernels.gpu.operand import empty_operand, is_few, to_operand
-from stages.kernels.gpu.project import project_few, project_many
+from stages.kernels.gpu.project import is_packed, project_few, project_many
 from stages.kernels.gpu.residual import add_norm, mix
 from stages.kernels.gpu.routing import route, swiglu
 from stages.kernels.operands import (
@@ -70,7 +71,7 @@ class GpuKernels(Kernels):
         return to_operand(self.launch, values)
 
     def project(self, x: Operand, matrices: Sequence[Matrix]) -> Tensor:
-        return (project_few if is_few(len(x.values)) else project_many)(self.launch, x, matrices)
+        return (project_few if is_packed(len(x)) else project_many)(self.launch, x, matrices)
 
     def add(self, residual: Residual) -> Tensor:
         return add_norm(self.launch, residual, None, None, 0.0)
@@ -90,10 +91,13 @@ class GpuKernels(Kernels):
         if w.shared and w.shared_gate:
             inputs = [w.shared.gate, w.shared.up, w.router, w.shared_gate]
         routing, shared_x = route(self.launch, self.project(x, inputs), w.spec)
-        if is_few(len(x.values)):
+        if is_few(len(x)):
             return experts_few(self.launch, x, routing, shared_x, w)
-        shared = self.project(shared_x, [w.shared.down]) if w.shared and shared_x else None
-        return experts_many(self.launch, x, routing, shared, w)
+        shared = None
+        if w.shared and shared_x is not None:
+            shared = self.project(shared_x, [w.shared.down])
+        experts = experts_grouped if is_packed(len(x)) else experts_many
+        return experts(self.launch, x, routing, shared, w)
 
     def assign(self, layer: CachedLayer, demand: Demand | None, transit: Transit | None) -> None:
         assigning.assign(self.launch, layer, demand, transit)

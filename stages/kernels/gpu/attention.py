@@ -132,7 +132,7 @@ def _join(
     log_masses: tl.tensor,
     positions: tl.tensor,
     gates: tl.tensor,
-    out: tl.tuple,
+    out: tl.tensor,
     SPEC: tl.constexpr,
     COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
@@ -211,10 +211,10 @@ def attend(
         tensors = parts, log_masses, batch.positions, gates, out
         launch(_join, (rows, spec.heads, spec.head_dim // 32), *tensors, spec, 32)
     elif spec.indexer:  # each row reads blocks of its own
-        launch(_attend_rows, (rows, spec.kv_heads), *by_row, out.values, None, *sizes, 32)
+        launch(_attend_rows, (rows, spec.kv_heads), *by_row, out, None, *sizes, 32)
     else:
         heads = 2 if launch.roomy and spec.heads // spec.kv_heads % 2 == 0 else 1
-        by_tile = *inputs, batch.tile_table, batch.span_table, gates, out.values
+        by_tile = *inputs, batch.tile_table, batch.span_table, gates, out
         grid, tokens = (spec.heads // heads, batch.shape.tiles), 64 if launch.roomy else 32
         launch(
             _attend_tiles, grid, *by_tile, *sizes, heads, tokens, num_warps=4 * heads, num_stages=3

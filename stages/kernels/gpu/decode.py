@@ -1,8 +1,8 @@
 """The one place where the GPU decodes each format.
 
-`fetch` loads a unit's bits. `decode` turns a quantized unit into eight words of four 8-bit codes,
-with a scale and a bias for each half: weight = (code - zero) * scale + bias. Units are numbered
-through the whole matrix, row after row.
+`fetch` loads a unit's bits. `decode` turns a quantized unit into eight words of four unsigned
+codes, with a scale and a bias for each half: weight = (code - zero) * scale + bias. Some formats
+keep the signs apart. Units are numbered as they lie in the planes.
 """
 
 import triton
@@ -11,8 +11,10 @@ import triton.language as tl
 from stages.kernels.gpu.intrinsics import (
     bytes_to_halves,
     half,
-    load_narrow,
-    load_words,
+    join_halves,
+    load_bytes,
+    look_up,
+    parity,
     pick_bytes,
     signed_byte,
 )
@@ -21,25 +23,26 @@ _ONES = tl.constexpr(0x01010101)
 
 
 @triton.jit
-def fetch(C: tl.constexpr, matrix: tl.tensor, blocks: tl.tensor, unit: tl.tensor) -> tl.tuple:
-    """Return the unit's words for each field. `matrix` points to planes of `blocks` blocks."""
+def fetch(
+    C: tl.constexpr,
+    matrix: tl.tensor,
+    blocks: tl.tensor,
+    unit: tl.tensor,
+    later: tl.tensor,
+    masks: tl.tuple,
+) -> tl.tuple:
+    """Return the words of unit number `unit + later` for each field; zeros outside the masks.
+
+    `matrix` points to planes of `blocks` blocks. What is constant costs no instruction.
+    """
     raw: tl.tuple = ()
     for field in tl.static_range(tl.constexpr(C.field_count)):
+        index = (unit + later % C.sharers(field)).to(tl.uint32) // C.sharers(field)
         plane = matrix + tl.cast(blocks, tl.int64) * C.offset(field)
-        index = (unit.to(tl.uint32) // C.sharers(field)).to(tl.int64)
-        raw += (_load_share(plane + index * C.unit_bytes(field), C.unit_bytes(field)),)
+        share = plane + index.to(tl.int64) * C.unit_bytes(field)
+        share += later // C.sharers(field) * C.unit_bytes(field)
+        raw += (load_bytes(share, C.unit_bytes(field), masks),)
     return raw
-
-
-@triton.jit
-def _load_share(pointer: tl.tensor, BYTES: tl.constexpr) -> tl.tuple:
-    if BYTES == 1:
-        words = (load_narrow(pointer),)
-    elif BYTES == 2:
-        words = (load_narrow(pointer.to(tl.pointer_type(tl.uint16))),)
-    else:
-        words = load_words(pointer, BYTES // 4)
-    return words
 
 
 @triton.jit
@@ -56,7 +59,7 @@ def _even_codes(C: tl.constexpr, raw: tl.tuple) -> tl.tuple:
         word = _code_bits(raw[LOW], C.bits(LOW), i)
         if C.has("high"):
             word |= _code_bits(raw[C.index("high")], C.bits(C.index("high")), i) << C.bits(LOW)
-        codes += (word,)
+        codes += (word ^ 0x80808080 if C.name == "Q8_0" else word,)
     return codes
 
 
@@ -65,36 +68,43 @@ def _level_codes(C: tl.constexpr, raw: tl.tuple) -> tl.tuple:
     codes: tl.tuple = ()
     for i in tl.static_range(8):
         word = raw[C.index("low")][i // 2]
-        within = (word & 0x77777777) >> 16 * (i % 2)
-        which = (((word >> 1) & 0x44444444) | 0x32103210) >> 16 * (i % 2)
-        lower = pick_bytes(C.level_word(0), C.level_word(1), within)
-        upper = pick_bytes(C.level_word(2), C.level_word(3), within)
-        codes += (pick_bytes(lower, upper, which),)
+        # Half of the levels are negative. Each lookup gives zero for the other's codes.
+        lower = pick_bytes(C.level_word(0), C.level_word(1), word >> 16 * (i % 2))
+        upper = pick_bytes(C.level_word(2), C.level_word(3), (word ^ 0x88888888) >> 16 * (i % 2))
+        codes += (0x80808080 + (lower - upper if C.name == "MXFP4" else upper - lower),)
     return codes
 
 
 @triton.jit
 def _byte(words: tl.tuple, i: tl.constexpr) -> tl.tensor:
-    return (words[i // 4] >> 8 * (i % 4)) & 255
+    return pick_bytes(words[i // 4], 0, 0x4440 + i % 4)
 
 
 @triton.jit
 def _grid_index(C: tl.constexpr, raw: tl.tuple, i: tl.constexpr) -> tl.tensor:
     """Return the unit's i-th codebook index."""
     words = raw[C.index("index")]
-    index = (words[i // 2] >> 16 * (i % 2)) & 511 if C.name == "IQ2_XS" else _byte(words, i)
     if C.has("index_high"):
-        STRIDE: tl.constexpr = (
-            1 if C.name == "IQ3_S" else 2 if C.name == "IQ2_S" else 3 if C.name == "IQ1_S" else 4
-        )
-        high = raw[C.index("index_high")][0] >> STRIDE * i
-        index |= (high & ((1 << min(STRIDE, 3)) - 1)) << 8
+        high = raw[C.index("index_high")][0]
+    if C.name == "IQ2_XS":
+        index = (words[i // 2] >> 16 * (i % 2)) & 511
+    elif C.name == "IQ3_S" or C.name == "IQ2_S":
+        # The high bits of four indices are spread to a byte each.
+        if C.name == "IQ3_S":
+            high = ((high >> 4 * (i // 4)) & 15) * 0x204081 & _ONES
+        else:
+            high = (high * 0x1001 & 0xF000F) * 0x41 & 3 * _ONES
+        index = pick_bytes(words[i // 4], high, 0xCC40 + 0x11 * (i % 4))
+    elif C.has("index_high"):
+        index = _byte(words, i) | ((high >> (3 if C.name == "IQ1_S" else 4) * i) & 7) << 8
+    else:
+        index = _byte(words, i)
     return index
 
 
 @triton.jit
 def _sign_bits(C: tl.constexpr, raw: tl.tuple, i: tl.constexpr) -> tl.tensor:
-    """Return the signs of weights 8i to 8i + 7."""
+    """Return the signs of weights 8i to 8i + 7, in the low bits."""
     if C.name == "IQ2_S" or C.name == "IQ3_S":
         signs = _byte(raw[C.index("signs")], i)
     else:
@@ -104,8 +114,7 @@ def _sign_bits(C: tl.constexpr, raw: tl.tuple, i: tl.constexpr) -> tl.tensor:
             signs = _last_word(raw) >> 7 * i
         # Seven are stored; the eighth makes the number of negative weights even.
         signs &= 127
-        parity = (0x6996 >> ((signs ^ (signs >> 4)) & 15)) & 1
-        signs |= parity << 7
+        signs += parity(signs) * 128
     return signs
 
 
@@ -117,32 +126,20 @@ def _last_word(raw: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _negate(word: tl.tensor, signs: tl.tensor) -> tl.tensor:
-    """Negate the (non-zero) bytes whose bit is set among the four of `signs`."""
-    ones = (signs * 0x00204081) & _ONES
-    return (word ^ (ones * 255)) + ones
-
-
-@triton.jit
 def _grid_codes(C: tl.constexpr, raw: tl.tuple, grids: tl.tensor) -> tl.tuple:
     grid = grids + C.grid_start()
     codes: tl.tuple = ()
     for i in tl.static_range(4):
         if C.name == "IQ3_S" or C.name == "IQ3_XXS":
-            first = load_words(grid + _grid_index(C, raw, 2 * i), 1)[0]
-            second = load_words(grid + _grid_index(C, raw, 2 * i + 1), 1)[0]
+            first = look_up(grid, _grid_index(C, raw, 2 * i))
+            second = look_up(grid, _grid_index(C, raw, 2 * i + 1))
         else:
-            ranks = load_narrow(grid.to(tl.pointer_type(tl.uint16)) + _grid_index(C, raw, i))
-            values = 0x2B1908
+            ranks, values = look_up(grid, _grid_index(C, raw, i)), 0x2B1908
             if C.name == "IQ1_S" or C.name == "IQ1_M":
                 # Eight times (-1, 0, 1), shifted down or up by one.
                 down = raw[C.index("index_high")][0] >> (15 if C.name == "IQ1_S" else 4 * i + 3)
-                values = tl.where((down & 1) > 0, 0x07FFF7, 0x0901F9)
-            first = pick_bytes(values, 0, ranks & 0x3333)
-            second = pick_bytes(values, 0, (ranks >> 2) & 0x3333)
-        if C.name != "IQ1_S" and C.name != "IQ1_M":
-            signs = _sign_bits(C, raw, i)
-            first, second = _negate(first, signs & 15), _negate(second, signs >> 4)
+                values = tl.where((down & 1) > 0, 0x877F77, 0x898179)
+            first, second = pick_bytes(0, values, ranks), pick_bytes(0, values, ranks >> 16)
         codes += (first, second)
     return codes
 
@@ -181,7 +178,7 @@ def _half_scale(C: tl.constexpr, raw: tl.tuple, sub: tl.tensor, h: tl.constexpr)
     elif C.name == "IQ2_XXS" or C.name == "IQ3_XXS":
         factor = (2 * (_last_word(raw) >> 28) + 1) * (0.125 if C.name == "IQ2_XXS" else 0.25)
     elif C.name == "IQ2_XS" or C.name == "IQ2_S":
-        factor = (2 * ((words[0] >> 4 * h) & 15) + 1) * 0.125
+        factor = (words[0] & 15 << 4 * h) * (0.25 / 16**h) + 0.125
     elif C.name == "IQ3_S":
         factor = 2 * ((words[0] >> 4 * sub) & 15) + 1
     else:
@@ -219,7 +216,7 @@ def _half_bias(C: tl.constexpr, raw: tl.tuple, sub: tl.tensor, h: tl.constexpr) 
 
 @triton.jit
 def decode(C: tl.constexpr, raw: tl.tuple, unit: tl.tensor, grids: tl.tensor) -> tl.tuple:
-    """Return (codes, scales, biases); for a float format, just its words."""
+    """Return (codes, scales, biases, signs); for a float format, just its words."""
     if C.is_float:
         decoded = raw
     else:
@@ -231,7 +228,11 @@ def decode(C: tl.constexpr, raw: tl.tuple, unit: tl.tensor, grids: tl.tensor) ->
             codes = _even_codes(C, raw)
         sub, d = unit.to(tl.uint32) % C.block_units, _block_scale(C, raw)
         scales = d * _half_scale(C, raw, sub, 0), d * _half_scale(C, raw, sub, 1)
-        decoded = codes, scales, (_half_bias(C, raw, sub, 0), _half_bias(C, raw, sub, 1))
+        biases = _half_bias(C, raw, sub, 0), _half_bias(C, raw, sub, 1)
+        signs: tl.tuple = ()
+        for i in tl.static_range(4 if C.has_signs else 0):
+            signs += (_sign_bits(C, raw, i),)
+        decoded = codes, scales, biases, signs
     return decoded
 
 
@@ -247,25 +248,35 @@ def to_floats(C: tl.constexpr, decoded: tl.tuple) -> tl.tuple:
         elif C.name == "BF16":
             weight = (decoded[0][i // 2] >> 16 * (i % 2) << 16).to(tl.float32, bitcast=True)
         else:
-            weight = (signed_byte(decoded[0][i // 4], i % 4) - C.zero) * decoded[1][i // 16]
+            weight = (_byte(decoded[0], i).to(tl.int32) - C.zero) * decoded[1][i // 16]
             if C.has_min:
                 weight += decoded[2][i // 16]
+            if C.has_signs:
+                weight = tl.where((decoded[3][i // 8] & 1 << i % 8) > 0, -weight, weight)
         weights += (weight,)
     return weights
 
 
 @triton.jit
 def to_halves(C: tl.constexpr, decoded: tl.tuple) -> tl.tuple:
-    """Return the unit's weights in float16, for tensor cores."""
-    weights: tl.tuple = ()
-    if C.is_float:
+    """Return the unit's weights as words of two float16, for tensor cores."""
+    words: tl.tuple = ()
+    if C.name == "F16":
+        words = decoded[0]
+    elif C.is_float:
         floats = to_floats(C, decoded)
-        for i in tl.static_range(len(floats)):
-            weights += (floats[i].to(tl.float16),)
+        for i in tl.static_range(0, len(floats), 2):
+            words += (join_halves(floats[i], floats[i + 1]),)
     else:
-        codes, scales, biases = decoded
+        codes, scales, biases, signs = decoded
         for i in tl.static_range(8):
-            word = codes[i] ^ 0x80808080 if C.is_signed else codes[i]
-            scale, bias = scales[i // 4].to(tl.float16), biases[i // 4].to(tl.float16)
-            weights += bytes_to_halves(word, 128 if C.is_signed else C.zero, scale, bias)
-    return weights
+            scale = join_halves(scales[i // 4], scales[i // 4])
+            bias = join_halves(biases[i // 4], biases[i // 4]) if C.has_min else None
+            words += bytes_to_halves(codes[i], C.zero, scale, bias)
+        if C.has_signs:
+            unsigned, words = words, ()
+            for i in tl.static_range(16):
+                # The product puts two neighbouring bits at the top of each half.
+                moved = signs[i // 4] * (0x8001 << 15 - 2 * (i % 4))
+                words += (unsigned[i] ^ (moved & 0x80008000),)
+    return words

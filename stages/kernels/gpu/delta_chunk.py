@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stages.batch import Batch
-from stages.kernels.gpu.delta_step import gated_norm, key_head_of, log_decay, memory_tile
+from stages.kernels.gpu.delta_step import gated_norm, key_head_of, log_decay
 from stages.kernels.gpu.history import TILE_ROWS, load_span, load_tile, remember, ring_shape, row_at
 from stages.kernels.gpu.intrinsics import await_inputs, silu, to_half
 from stages.kernels.gpu.launch import Launcher
@@ -106,6 +106,14 @@ def _solve(
 
 
 @triton.jit
+def _memory_tile(
+    memory: tl.tensor, slot: tl.tensor, head: tl.tensor, column: tl.tensor, SPEC: tl.constexpr
+) -> tl.tensor:
+    first = (slot * SPEC.value_heads + head).to(tl.int64) * (SPEC.key_dim * SPEC.value_dim)
+    return memory + first + tl.arange(0, SPEC.key_dim)[:, None] * SPEC.value_dim + column[None, :]
+
+
+@triton.jit
 def _scan(
     mixed: tl.tensor,
     squares: tl.tensor,
@@ -121,7 +129,7 @@ def _scan(
     HEADS: tl.constexpr = SPEC.value_heads
     head, column = tl.program_id(1), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     slot, start, first_row, rows, _, _ = load_span(spans, tl.program_id(2))
-    stored = memory_tile(memories, slot, head, column, SPEC)
+    stored = _memory_tile(memories, slot, head, column, SPEC)
     memory = tl.load(stored, start > 0, 0.0)
     index = tl.arange(0, TILE_ROWS)
     for offset in range(0, rows, TILE_ROWS):
@@ -204,5 +212,5 @@ def delta_chunk(
     args = mixed, squares, decays, state["memory"], batch.span_table, recalled, spec, columns
     launch(_scan, grid, *args, num_stages=3 if launch.roomy else 2)
 
-    parts = recalled, projected, w.norm, out.values
+    parts = recalled, projected, w.norm, out
     launch(_finish, (rows, triton.cdiv(heads, 16)), *parts, spec, stride, w.eps, 16)

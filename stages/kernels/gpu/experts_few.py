@@ -7,138 +7,124 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stages.kernels.gpu.decode import decode, fetch
 from stages.kernels.gpu.intrinsics import (
-    await_inputs,
-    issue_loads,
-    prefetch,
+    await_earlier,
     release_next,
+    shared_buffer,
     silu,
-    sum_lanes,
+    sum_warps,
+    to_half,
 )
 from stages.kernels.gpu.launch import Launcher
 from stages.kernels.gpu.mailbox import collect
-from stages.kernels.gpu.operand import dot_unit, empty_operand, store_operand
 from stages.kernels.gpu.planes import grid_table
-from stages.kernels.gpu.project import dot_row, fetch_row, lanes_for, load_row, tiling
 from stages.kernels.gpu.routing import Routing, expert_matrix, is_placed
+from stages.kernels.gpu.tiles import Cut, begin, finish, seats, tiling
 from stages.kernels.operands import MoeWeights, Operand, Work
 
-_LINE_BYTES = tl.constexpr(64)
+_GATE_UP, _DOWN = Cut(4, 1, 80), Cut(8, 1, 40)
 
 
 @triton.jit
 def _gate_up(
-    x: tl.tuple,
+    x: tl.tensor,
     gates: tl.tensor,
     ups: tl.tensor,
-    downs: tl.tensor,
     places: tl.tensor,
     routing: tl.tuple,
-    out: tl.tuple,
+    out: tl.tensor,
     grids: tl.tensor,
-    GATE: tl.constexpr,
-    UP: tl.constexpr,
-    DOWN: tl.constexpr,
+    T: tl.constexpr,
     USED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Each program makes 16 of a pair's activations, the fewest that share a scale."""
-    await_inputs(PDL)
-    first, pair = tl.program_id(0) * 16, tl.program_id(1)
-    experts, shares = routing
-    expert, share = tl.load(experts + pair), tl.load(shares + pair)
+    # In this order, so that `_down` may read the routing as soon as it starts.
+    await_earlier(PDL)
+    release_next(PDL)
+    first, pair = tl.program_id(0) * 8 * T.tiles, tl.program_id(1)
+    expert, share = tl.load(routing[0] + pair), tl.load(routing[1] + pair)
     if places is not None and not is_placed(places, expert):
         return
-    thread = tl.arange(0, 16 * GATE.lanes)
-    lane, row = thread % GATE.lanes, first + thread // GATE.lanes
-    gate_row = fetch_row(GATE, expert_matrix(gates, places, expert, GATE), row, lane)
-    up_row = fetch_row(UP, expert_matrix(ups, places, expert, UP), row, lane)
-    # The memory bus would idle while these are decoded, so call the next kernel's weights too.
-    down, own = expert_matrix(downs, places, expert, DOWN), first * GATE.lanes + thread
-    for start in range(0, DOWN.nbytes, GATE.rows * GATE.lanes * _LINE_BYTES):
-        prefetch(down + tl.minimum(start + own * _LINE_BYTES, DOWN.nbytes - 1))
-    issue_loads()
-    gate = dot_row(GATE, gate_row, x, pair // USED, lane, grids)
-    up = dot_row(UP, up_row, x, pair // USED, lane, grids)
-    gate, up = sum_lanes(gate, GATE.lanes), sum_lanes(up, GATE.lanes)
-    store_operand(out, pair * GATE.rows + first, silu(gate) * up * share, 16)
+    tile, own, start = seats(T)
+    gate = expert_matrix(gates, places, expert, T.side(0))
+    up = expert_matrix(ups, places, expert, T.side(1))
+    row = first + 8 * tile + own
+    weights = (gate, up), (row, row, start)
+    fetched = begin(T, weights, None)
+    inputs = x + pair // USED * T.side(0).width
+    (totals,) = finish(T, fetched, weights, None, (inputs,), grids)
+    gated, raised = sum_warps((totals[0], totals[2]), shared_buffer(8 * T.threads), T.warps)
+    tl.store(out + pair * T.rows + row, to_half(silu(gated) * raised * share), start == 0)
 
 
 @triton.jit
 def _down(
-    x: tl.tuple,
+    x: tl.tensor,
     downs: tl.tensor,
     places: tl.tensor,
     experts: tl.tensor,
-    shared_x: tl.tuple,
+    shared_x: tl.tensor,
     shared_down: tl.tensor,
     out: tl.tensor,
     grids: tl.tensor,
     T: tl.constexpr,
     SHARED: tl.constexpr,
     USED: tl.constexpr,
-    THREADS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A row's experts lie side by side as one wide matrix, so one sum covers them all."""
     release_next(PDL)
-    ROWS: tl.constexpr = THREADS // T.lanes
-    UNITS: tl.constexpr = USED * T.units
-    STEPS: tl.constexpr = (UNITS + T.lanes - 1) // T.lanes
-    first, x_row = tl.program_id(0) * ROWS, tl.program_id(1)
-    thread = tl.arange(0, THREADS)
-    lane, row = thread % T.lanes, tl.minimum(first + thread // T.lanes, T.rows - 1)
+    first, x_row = tl.program_id(0) * 16 * T.tiles, tl.program_id(1)
+    tile, own, start = seats(T)
+    seat = first + 16 * tile + own, first + 16 * tile + own + 8, start
+    chosen: tl.tuple = ()
+    for step in tl.static_range(tl.constexpr(T.steps)):
+        rank = tl.minimum((start + step * T.stride) // T.part_spans, USED - 1)
+        chosen += (tl.load(experts + x_row * USED + rank),)
+    matrices = [expert_matrix(downs, places, expert, T.side(0)) for expert in chosen]
+    placed = None if places is None else [is_placed(places, expert) for expert in chosen]
+    weights = (matrices if USED > 1 else (matrices[0], matrices[0])), seat
     if SHARED is not None:
-        shared_row = load_row(SHARED, shared_down, row, lane, grids)
-    await_inputs(PDL)
-    spots: tl.tuple = ()
-    for step in tl.static_range(STEPS):
-        spots += (tl.minimum(lane + step * T.lanes, UNITS - 1),)
-    chosen = [tl.load(experts + x_row * USED + spot // T.units) for spot in spots]
-    matrices = [expert_matrix(downs, places, expert, T) for expert in chosen]
-    units = [row * T.units + spot % T.units for spot in spots]
-    raws: tl.tuple = ()
-    for step in tl.static_range(STEPS):
-        raws += (fetch(T.codec(), matrices[step], T.blocks, units[step]),)
-    issue_loads()
-    total = tl.zeros(thread.shape, tl.float32)
-    if SHARED is not None:
-        total = dot_row(SHARED, shared_row, shared_x, x_row, lane, None)
-    for step in tl.static_range(STEPS):
-        decoded = decode(T.codec(), raws[step], units[step], grids)
-        part = dot_unit(T.codec(), decoded, x, x_row * UNITS + spots[step])
-        ours = (lane + step * T.lanes < UNITS) & is_placed(places, chosen[step])
-        total += tl.where(ours, part, 0.0)
-    column = first + tl.arange(0, ROWS)
-    tl.store(out + x_row * T.rows + column, sum_lanes(total, T.lanes), column < T.rows)
+        shared = (shared_down, shared_down), seat
+        shared_fetched = begin(SHARED, shared, None)
+    fetched = begin(T, weights, placed)
+    first_sum = tl.zeros(own.shape, tl.float32)
+    second_sum = first_sum
+    if SHARED is not None:  # its input came with the routing
+        inputs = shared_x + x_row * SHARED.side(0).width
+        (totals,) = finish(SHARED, shared_fetched, shared, None, (inputs,), grids)
+        first_sum, second_sum = totals[0], totals[2]
+    await_earlier(PDL)
+    (totals,) = finish(T, fetched, weights, placed, (x + x_row * USED * T.side(0).width,), grids)
+    sums = first_sum + totals[0], second_sum + totals[2]
+    sums = sum_warps(sums, shared_buffer(8 * T.threads), T.warps)
+    for side in tl.static_range(2):
+        tl.store(out + x_row * T.rows + seat[side], sums[side], start == 0)
 
 
 def experts_few(
     launch: Launcher, x: Operand, routing: Routing, shared_x: Operand | None, w: MoeWeights
 ) -> Tensor:
-    (rows, width), device = x.values.shape, x.values.device
+    (rows, width), device = x.shape, x.device
     used, grids = w.spec.experts_used, grid_table(device)
-    work = Work(x.values, routing.experts, routing.shares)
+    work = Work(x, routing.experts, routing.shares)
     places = w.locate(rows, routing.experts, None, work) if w.locate else None
+    gate, up, down = w.experts.gate, w.experts.up, w.experts.down
 
-    lanes = min(max(tiling(w.experts.gate).lanes, 2), 32)
-    gate, up = tiling(w.experts.gate, lanes), tiling(w.experts.up, lanes)
-    hidden = empty_operand(rows, used * gate.rows, device)
-    stacks = w.experts.gate.data, w.experts.up.data, w.experts.down.data
-    args = x, *stacks, places, routing, hidden, grids, gate, up, tiling(w.experts.down), used
-    launch(_gate_up, (gate.rows // 16, rows * used), *args, num_warps=lanes // 2)
+    cut = _GATE_UP
+    hidden = x.new_empty((rows, used * w.spec.expert_width))
+    args = x, gate.data, up.data, places, routing, hidden, grids
+    grid = w.spec.expert_width // (8 * cut.tiles), rows * used
+    constants = tiling(gate, up, cut), used
+    launch(_gate_up, grid, *args, *constants, **cut.options())
 
-    lanes = lanes_for(used * tiling(w.experts.down).units)
-    threads = max(lanes, 128)
+    cut = _DOWN
     out = torch.empty((rows, width), device=device)
-    shared, shared_down = None, None
-    if w.shared:
-        shared, shared_down = tiling(w.shared.down, lanes), w.shared.down.data
-    tensors = hidden, stacks[2], places, routing.experts, shared_x, shared_down, out, grids
-    constants = tiling(w.experts.down, lanes), shared, used, threads
-    grid = triton.cdiv(width * lanes, threads), rows
-    launch(_down, grid, *tensors, *constants, num_warps=threads // 32)
+    shared_down = w.shared.down if w.shared else None
+    shared = shared_x, shared_down.data if shared_down else None
+    tensors = hidden, down.data, places, routing.experts, *shared, out, grids
+    tilings = tiling(down, down, cut, used), shared_down and tiling(shared_down, shared_down, cut)
+    launch(_down, (width // (16 * cut.tiles), rows), *tensors, *tilings, used, **cut.options())
     if w.mailbox:
         collect(launch, w.mailbox, out)
     return out

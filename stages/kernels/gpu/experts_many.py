@@ -14,15 +14,21 @@ import triton.language as tl
 from torch import Tensor
 
 from stages.kernels.gpu.decode import decode, fetch, to_halves
-from stages.kernels.gpu.intrinsics import await_inputs, issue_loads, silu, stack, to_half
+from stages.kernels.gpu.intrinsics import (
+    await_inputs,
+    issue_loads,
+    silu,
+    split_halves,
+    stack,
+    to_half,
+)
 from stages.kernels.gpu.launch import Launcher
-from stages.kernels.gpu.planes import grid_table
-from stages.kernels.gpu.project import tiling
+from stages.kernels.gpu.planes import grid_table, stored, weave
 from stages.kernels.gpu.routing import Routing, expert_matrix
 from stages.kernels.operands import MoeWeights, Operand
 
 _RUN = tl.constexpr(128)
-_HEADROOM = tl.constexpr(16.0)  # experts' outputs pass through float16, divided by this
+HEADROOM = tl.constexpr(16.0)  # experts' outputs pass through float16, divided by this
 
 
 @triton.jit
@@ -50,14 +56,15 @@ def _first_unit(T: tl.constexpr, row: tl.tensor, run: tl.tensor) -> tl.tensor:
     """Past the row's end a thread reads its last weights again, against zeros."""
     COUNT: tl.constexpr = 32 // T.codec().unit_weights
     part = run * 4 + tl.arange(0, row.shape[0]) % 4
-    return row * T.units + tl.minimum(part * COUNT, T.units - COUNT)
+    unit = tl.minimum(part * COUNT, T.units - COUNT)
+    return weave(row, unit, T.units, T.woven_rows, T.codec().group_units)
 
 
 @triton.jit
 def _fetch_run(T: tl.constexpr, matrix: tl.tensor, row: tl.tensor, run: tl.tensor) -> tl.tuple:
     raws: tl.tuple = ()
     for i in tl.static_range(32 // T.codec().unit_weights):
-        raws += (fetch(T.codec(), matrix, T.blocks, _first_unit(T, row, run) + i),)
+        raws += (fetch(T.codec(), matrix, T.blocks, _first_unit(T, row, run), i, ()),)
     return raws
 
 
@@ -68,7 +75,7 @@ def _decode_run(
     weights: tl.tuple = ()
     for i in tl.static_range(len(raws)):
         weights += to_halves(T.codec(), decode(T.codec(), raws[i], _first_unit(T, row, run), grids))
-    return weights
+    return split_halves(weights)
 
 
 @triton.jit
@@ -165,7 +172,7 @@ def _down(
         total = _multiply(T, down, row, T, down, row + 8, x + pair * DEPTH, valid, grids, DEPTH)
         column = first + tl.arange(0, 16 * WARPS)[:, None]
         targets = out + pair.to(tl.int64)[None, :] * T.rows + column
-        tl.store(targets, to_half(total / _HEADROOM), valid[None, :] & (column < T.rows))
+        tl.store(targets, to_half(total / HEADROOM), valid[None, :] & (column < T.rows))
 
 
 @triton.jit
@@ -188,7 +195,7 @@ def _combine(
     for rank in tl.static_range(USED):
         pair = row * USED + rank
         part = tl.load(parts + pair * WIDTH + column, inside, 0.0).to(tl.float32)
-        total += part * (tl.load(shares + pair) * _HEADROOM)
+        total += part * (tl.load(shares + pair) * HEADROOM)
     tl.store(out + row * WIDTH + column, total, inside)
 
 
@@ -210,7 +217,7 @@ def experts_many(
     launch: Launcher, x: Operand, routing: Routing, shared: Tensor | None, w: MoeWeights
 ) -> Tensor:
     """Return the routed experts' weighted sum, plus `shared`."""
-    (rows, width), device, spec = x.values.shape, x.values.device, w.spec
+    (rows, width), device, spec = x.shape, x.device, w.spec
     grids, pairs = grid_table(device), rows * spec.experts_used
     tile_pairs, warps, stages = _tile_shape(launch, pairs / spec.experts)
     tiles = min(pairs // tile_pairs + spec.experts, pairs)
@@ -218,18 +225,22 @@ def experts_many(
     gate, up, down = w.experts.gate, w.experts.up, w.experts.down
     places = w.locate(rows, None, routing.counts) if w.locate else None
 
-    inputs = _reordered(x.values)
+    inputs = _reordered(x)
     stride = triton.cdiv(spec.expert_width, _RUN.value) * _RUN.value
     hidden = inputs.new_empty((pairs, stride))
     args = inputs, gate.data, up.data, places, routing, hidden, grids, rows
-    constants = tiling(gate), tiling(up), spec, inputs.shape[1], stride
+    constants = stored(gate), stored(up), spec, inputs.shape[1], stride
     launch(_gate_up, (stride // (8 * warps), tiles), *args, *constants, **shape)
 
     parts = inputs.new_empty((pairs, width))
-    down_args = hidden, down.data, places, routing, parts, grids, rows, tiling(down), spec, stride
+    down_args = hidden, down.data, places, routing, parts, grids, rows, stored(down), spec, stride
     launch(_down, (triton.cdiv(width, 16 * warps), tiles), *down_args, **shape)
+    return combine(launch, parts.view(rows, -1, width), routing, shared)
 
-    out, grid = torch.empty((rows, width), device=device), (rows, triton.cdiv(width, 512))
-    tensors = parts, routing.shares, shared, out
-    launch(_combine, grid, *tensors, width, spec.experts_used, 512, num_warps=2)
+
+def combine(launch: Launcher, parts: Tensor, routing: Routing, shared: Tensor | None) -> Tensor:
+    """Sum the experts' outputs [rows, used, width] by their shares, and add `shared`."""
+    rows, used, width = parts.shape
+    out, grid = torch.empty((rows, width), device=parts.device), (rows, triton.cdiv(width, 512))
+    launch(_combine, grid, parts, routing.shares, shared, out, width, used, 512, num_warps=2)
     return out

@@ -12,7 +12,7 @@ from torch import Tensor
 from stages.kernels.gpu.intrinsics import await_inputs
 from stages.kernels.gpu.launch import Launcher
 from stages.kernels.gpu.placing import move_blocks
-from stages.kernels.gpu.project import Tiling, tiling
+from stages.kernels.gpu.planes import Stored, stored
 from stages.kernels.gpu.routing import expert_matrix
 from stages.kernels.operands import CachedLayer
 
@@ -23,24 +23,24 @@ _PROGRAMS, _STAGED_PROGRAMS = 396, 1024
 class _Pieces:
     """An expert's three matrices, cut into runs of blocks."""
 
-    def __init__(self, tilings: tuple[Tiling, ...], offsets: tuple[int, ...]) -> None:
-        self._tilings, self._offsets, self.expert_bytes = tilings, offsets, offsets[-1]
+    def __init__(self, matrices: tuple[Stored, ...], offsets: tuple[int, ...]) -> None:
+        self._matrices, self._offsets, self.expert_bytes = matrices, offsets, offsets[-1]
         self.count = self.first(3)
 
     def __repr__(self) -> str:  # part of Triton's cache key
-        return "_".join(map(repr, self._tilings))
+        return "_".join(map(repr, self._matrices))
 
-    def tiling(self, matrix: int) -> Tiling:
-        return self._tilings[matrix]
+    def stored(self, matrix: int) -> Stored:
+        return self._matrices[matrix]
 
     def offset(self, matrix: int) -> int:
         return self._offsets[matrix]
 
     def blocks(self, matrix: int) -> int:
-        return 1 << int(math.log2(_PIECE_BYTES.value / self._tilings[matrix].codec().block_bytes))
+        return 1 << int(math.log2(_PIECE_BYTES.value / self._matrices[matrix].codec().block_bytes))
 
     def first(self, matrix: int) -> int:
-        return sum(triton.cdiv(self._tilings[i].blocks, self.blocks(i)) for i in range(matrix))
+        return sum(triton.cdiv(self._matrices[i].blocks, self.blocks(i)) for i in range(matrix))
 
 
 _pieces = cache(_Pieces)
@@ -72,11 +72,18 @@ def _fetch_piece(
             block = start + tl.arange(0, RUN)
             within = piece * BLOCKS + block
             move_blocks(
-                scratch + block * C.block_bytes, target, within, within < T.blocks, T.blocks, C
+                scratch + block * C.block_bytes,
+                target,
+                within,
+                within < T.rows * T.row_blocks,
+                T.blocks,
+                T.row_blocks,
+                T.woven_rows,
+                C,
             )
 
 
-@triton.jit(do_not_specialize=["staged"])
+@triton.jit(do_not_specialize=["staged"], do_not_specialize_on_alignment=["places"])
 def _fetch(
     sources: tl.tensor,
     memory: tl.tensor,
@@ -99,12 +106,12 @@ def _fetch(
         for i in tl.static_range(3):
             if (piece >= P.first(i)) & (piece < P.first(i + 1)):
                 matrix, planes = source + P.offset(i), target + P.offset(i)
-                _fetch_piece(matrix, planes, scratch, piece - P.first(i), P.tiling(i), P.blocks(i))
+                _fetch_piece(matrix, planes, scratch, piece - P.first(i), P.stored(i), P.blocks(i))
 
 
 def fetch(launch: Launcher, layer: CachedLayer, staged: tuple[Tensor, Tensor] | None) -> None:
     w, (sources, places) = layer.matrices, staged or (layer.pinned, layer.places)
-    pieces = _pieces((tiling(w.gate), tiling(w.up), tiling(w.down)), layer.offsets)
+    pieces = _pieces((stored(w.gate), stored(w.up), stored(w.down)), layer.offsets)
     programs = _STAGED_PROGRAMS if staged else _PROGRAMS
     scratch = w.gate.data.new_empty(programs * _PIECE_BYTES.value)
     args = sources, w.gate.data, scratch, layer.errands, places, len(places) if staged else 0

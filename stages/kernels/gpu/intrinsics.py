@@ -22,6 +22,11 @@ def release_next(PDL: tl.constexpr) -> None:
 def await_inputs(PDL: tl.constexpr) -> None:
     """Wait for the earlier kernels. Until then, read only what they do not write; write nothing."""
     release_next(PDL)
+    await_earlier(PDL)
+
+
+@triton.jit
+def await_earlier(PDL: tl.constexpr) -> None:
     if PDL and NATIVE:
         gdc_wait()
 
@@ -41,31 +46,49 @@ def issue_loads() -> None:
 
 
 @triton.constexpr_function
-def _load_text(count: int) -> str:
-    targets = ", ".join(f"${i}" for i in range(count))
-    if count == 1:
-        return "ld.global.b32 $0, [$1];"
-    return f"ld.global.v{count}.b32 {{{targets}}}, [${count}];"
+def _load_text(kind: str, count: int, masked: bool) -> str:
+    targets = [f"${i}" for i in range(count)]
+    vector = f".v{count}" if count > 1 else ""
+    load = f"ld.global{vector}.{kind} {{{', '.join(targets)}}}, [${count}];"
+    if not masked:
+        return load
+    zeros = "".join(f"mov.b32 {target}, 0; " for target in targets)
+    return f"{{ .reg .pred p; setp.ne.u32 p, ${count + 1}, 0; {zeros}@p {load} }}"
 
 
 @triton.jit
-def load_words(pointer: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """Load COUNT uint32 words a thread, from an address aligned to them (or to 16 bytes)."""
-    pointer = pointer.to(tl.pointer_type(tl.uint32))
+def _load(pointer: tl.tensor, mask: tl.tensor, KIND: tl.constexpr, COUNT: tl.constexpr) -> tl.tuple:
+    TEXT: tl.constexpr = _load_text(KIND, COUNT, mask is not None)
+    TYPES: tl.constexpr = (tl.uint32, tl.uint32, tl.uint32, tl.uint32)[:COUNT]
+    if mask is None:
+        words = tl.inline_asm_elementwise(
+            TEXT, "=r," * COUNT + "l", [pointer.to(tl.int64)], TYPES, False, 1
+        )
+    else:
+        args = [pointer.to(tl.int64), mask.to(tl.int32)]
+        words = tl.inline_asm_elementwise(TEXT, "=r," * COUNT + "l,r", args, TYPES, False, 1)
+    return words
+
+
+@triton.jit
+def load_bytes(pointer: tl.tensor, BYTES: tl.constexpr, masks: tl.tuple) -> tl.tuple:
+    """Load BYTES a thread as uint32 words, from an address aligned to them (or to 16 bytes).
+
+    Threads outside the masks, of which there may be two, get zeros.
+    """
+    TYPE: tl.constexpr = tl.uint8 if BYTES == 1 else tl.uint16 if BYTES == 2 else tl.uint32
+    COUNT: tl.constexpr = max(BYTES // 4, 1)
     WIDTH: tl.constexpr = 4 if COUNT % 4 == 0 else 2 if COUNT % 2 == 0 else 1
+    pointer = pointer.to(tl.pointer_type(TYPE))
+    mask = masks[0] & masks[len(masks) - 1] if len(masks) else None
     words: tl.tuple = ()
     for i in tl.static_range(0, COUNT, WIDTH if NATIVE else 1):
         if NATIVE:
-            words += tl.inline_asm_elementwise(
-                _load_text(WIDTH),
-                "=r," * WIDTH + "l",
-                [(pointer + i).to(tl.int64)],
-                dtype=(tl.uint32, tl.uint32, tl.uint32, tl.uint32)[:WIDTH],
-                is_pure=False,
-                pack=1,
+            words += _load(
+                pointer + i, mask, "u8" if BYTES == 1 else "u16" if BYTES == 2 else "b32", WIDTH
             )
         else:
-            words += (tl.load(pointer + i),)
+            words += (tl.load(pointer + i, mask, None if mask is None else 0).to(tl.uint32),)
     return words
 
 
@@ -91,18 +114,6 @@ def store_words(pointer: tl.tensor, words: tl.tuple) -> None:
 
 
 @triton.jit
-def load_narrow(pointer: tl.tensor) -> tl.tensor:
-    """Load a uint8 or uint16 a thread, as a uint32."""
-    if NATIVE:
-        BYTE: tl.constexpr = pointer.dtype.element_ty == tl.uint8
-        TEXT: tl.constexpr = "ld.global.u8 $0, [$1];" if BYTE else "ld.global.u16 $0, [$1];"
-        value = tl.inline_asm_elementwise(TEXT, "=r,l", [pointer.to(tl.int64)], tl.uint32, False, 1)
-    else:
-        value = tl.load(pointer).to(tl.uint32)
-    return value
-
-
-@triton.jit
 def signed_byte(word: tl.tensor, index: tl.constexpr) -> tl.tensor:
     return (word << (24 - 8 * index)).to(tl.int32, bitcast=True) >> 24
 
@@ -114,64 +125,222 @@ def half(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def dot_bytes(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """Add the products of four signed bytes to an int32."""
+def split_halves(words: tl.tuple) -> tl.tuple:
+    """Return each word's two float16."""
+    TEXT: tl.constexpr = "mov.b32 {$0, $1}, $2;"
+    TYPES: tl.constexpr = (tl.float16, tl.float16)
+    halves: tl.tuple = ()
+    for i in tl.static_range(len(words)):
+        if NATIVE:
+            halves += tl.inline_asm_elementwise(TEXT, "=h,=h,r", [words[i]], TYPES, True, 1)
+        else:
+            halves += (half(words[i]).to(tl.float16), half(words[i] >> 16).to(tl.float16))
+    return halves
+
+
+@triton.jit
+def join_halves(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """Round two float32 into one word of float16."""
     if NATIVE:
-        TEXT: tl.constexpr = "dp4a.s32.s32 $0, $1, $2, $3;"
-        total = tl.inline_asm_elementwise(TEXT, "=r,r,r,r", [a, b, total], tl.int32, True, 1)
+        TEXT: tl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;"
+        word = tl.inline_asm_elementwise(TEXT, "=r,r,r", [low, high], tl.uint32, True, 1)
     else:
-        for i in tl.static_range(4):
-            total += signed_byte(a, i) * signed_byte(b, i)
-    return total
+        word = low.to(tl.float16).to(tl.uint16, bitcast=True).to(tl.uint32)
+        word |= high.to(tl.float16).to(tl.uint16, bitcast=True).to(tl.uint32) << 16
+    return word
+
+
+@triton.jit
+def multiply_tile(a: tl.tuple, b: tl.tuple, x: tl.tuple, totals: tl.tuple) -> tl.tuple:
+    """Multiply 16 rows of weights by 8 inputs in each warp, on the tensor cores.
+
+    Thread 4g + c holds the c-th quarter of row g of `a`, of `b` and of `x`, as words of two
+    float16. Its totals are its row of `a` by inputs 2c and 2c + 1, and then its row of `b` by them.
+    """
+    if NATIVE:
+        TEXT: tl.constexpr = (
+            "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+            "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
+        )
+        TYPES: tl.constexpr = (tl.float32, tl.float32, tl.float32, tl.float32)
+        for i in tl.static_range(0, len(x), 2):
+            args = (a[i], b[i], a[i + 1], b[i + 1], x[i], x[i + 1]) + totals  # noqa: RUF005
+            totals = tl.inline_asm_elementwise(
+                TEXT, "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", args, TYPES, False, 1
+            )
+    else:
+        first, second = _by_rows(a, x), _by_rows(b, x)
+        totals = [totals[i] + (first + second)[i] for i in (0, 1, 2, 3)]
+    return totals
+
+
+@triton.jit
+def _by_rows(weights: tl.tuple, x: tl.tuple) -> tl.tuple:
+    THREADS: tl.constexpr = x[0].shape[0]
+    left = _as_floats(weights).reshape(THREADS // 32, 8, 1, 8 * len(x))
+    right = _as_floats(x).reshape(THREADS // 32, 1, 8, 8 * len(x))
+    return tl.sum(left * right, 3).reshape(THREADS, 2).split()
+
+
+@triton.jit
+def _as_floats(words: tl.tuple) -> tl.tensor:
+    stacked = stack(words)
+    return tl.join(half(stacked), half(stacked >> 16))
+
+
+@triton.jit
+def swap_lanes(x: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
+    """Return the float32 of the warp's thread whose number differs in one bit."""
+    if NATIVE:
+        TEXT: tl.constexpr = "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;"
+        other = tl.inline_asm_elementwise(
+            TEXT, "=f,f,r", [x, tl.cast(DISTANCE, tl.int32)], tl.float32, False, 1
+        )
+    else:
+        other = tl.gather(x, tl.arange(0, x.shape[0]) ^ DISTANCE, 0)
+    return other
+
+
+@triton.constexpr_function
+def _buffer_text(nbytes: int) -> str:
+    return f"{{ .shared .align 16 .b8 buffer[{nbytes}]; mov.u32 $0, buffer; }}"
+
+
+@triton.jit
+def shared_buffer(BYTES: tl.constexpr) -> tl.tensor:
+    """Return the address of new shared memory, for `sum_warps`."""
+    address = tl.cast(0, tl.uint32)
+    if NATIVE:
+        address = tl.inline_asm_elementwise(_buffer_text(BYTES), "=r", [], tl.uint32, False, 1)
+    return address
+
+
+@triton.constexpr_function
+def _sum_text(count: int, warps: int) -> str:
+    def vector(prefix: str, first: int = 0) -> str:
+        return "{" + ", ".join(f"{prefix}{first + i}" for i in range(count)) + "}"
+
+    place, leads = f"${2 * count}", f"${2 * count + 1}"
+    text = f"{{ .reg .pred p; .reg .f32 t<{count}>; setp.ne.u32 p, {leads}, 0;"
+    text += f"st.shared.v{count}.f32 [{place}], {vector('$', count)}; bar.sync 0;"
+    text += "".join(f"mov.f32 ${i}, ${count + i};" for i in range(count)) + "@!p bra done;"
+    for warp in range(1, warps):
+        text += f"ld.shared.v{count}.f32 {vector('t')}, [{place} + {128 * count * warp}];"
+        text += "".join(f"add.f32 ${i}, ${i}, t{i};" for i in range(count))
+    return text + "done: }"
+
+
+@triton.jit
+def sum_warps(values: tl.tuple, buffer: tl.tensor, WARPS: tl.constexpr) -> tl.tuple:
+    """Add 2 or 4 float32 a thread over each run of warps, into the run's first warp.
+
+    The buffer has room for all values. Triton's own sum takes three barriers, and a tenth of a
+    product's time.
+    """
+    COUNT: tl.constexpr = len(values)
+    THREADS: tl.constexpr = values[0].shape[0]
+    if NATIVE and WARPS > 1:
+        thread = tl.arange(0, THREADS)
+        args = values + (buffer + 4 * COUNT * thread, (thread // 32 % WARPS == 0).to(tl.int32))  # noqa: RUF005
+        TYPES: tl.constexpr = (tl.float32, tl.float32, tl.float32, tl.float32)[:COUNT]
+        KINDS: tl.constexpr = "=&f," * COUNT + "f," * COUNT + "r,r"
+        values = tl.inline_asm_elementwise(_sum_text(COUNT, WARPS), KINDS, args, TYPES, False, 1)
+    elif WARPS > 1:
+        runs = [value.reshape(THREADS // (32 * WARPS), WARPS, 32) for value in values]
+        values = [(tl.sum(run, 1, keep_dims=True) + 0 * run).reshape(THREADS) for run in runs]
+    return values
+
+
+@triton.jit
+def is_warp_below(count: tl.constexpr, PERIOD: tl.constexpr) -> tl.tensor:
+    """Return a scalar on which whole warps can branch. The interpreter takes every branch."""
+    if NATIVE:
+        thread = tl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], tl.uint32, True, 1)
+        below = thread // 32 % PERIOD < count
+    else:
+        below = True
+    return below
 
 
 @triton.jit
 def pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
-    """Build a word from the eight bytes of two, by the selector's four low nibbles (each < 8)."""
+    """Build a word from the eight bytes of two, by the selector's four low nibbles.
+
+    A nibble of 8 or more gives zero. It must point to a byte below 128.
+    """
     low, high = tl.cast(low, tl.uint32), tl.cast(high, tl.uint32)
+    selector = tl.cast(selector, tl.uint32)
     if NATIVE:
         TEXT: tl.constexpr = "prmt.b32 $0, $1, $2, $3;"
         word = tl.inline_asm_elementwise(
             TEXT, "=r,r,r,r", [low, high, selector], tl.uint32, True, 1
         )
     else:
-        word = selector & 0
-        for i in tl.static_range(4):
-            index = (selector >> 4 * i) & 7
-            word |= ((tl.where(index < 4, low, high) >> 8 * (index & 3)) & 255) << 8 * i
+        low, high = tl.broadcast(low, high + selector * 0)
+        place = tl.arange(0, 4).to(tl.uint32)[None, :]
+        index = ((selector + low * 0)[:, None] >> 4 * place) & 15
+        picked = (tl.where(index < 4, low[:, None], high[:, None]) >> 8 * (index & 3)) & 255
+        word = tl.sum(tl.where(index < 8, picked, 0) << 8 * place, 1)
     return word
+
+
+@triton.jit
+def look_up(table: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """Load a word of a table whose addresses share their upper half, which saves the carry."""
+    if NATIVE:
+        TEXT: tl.constexpr = """{
+            .reg .b32 low, high; .reg .b64 address;
+            mov.b64 {low, high}, $1; mad.lo.u32 low, $2, 4, low; mov.b64 address, {low, high};
+            ld.global.b32 $0, [address];
+        }"""
+        args = [table.to(tl.int64), index]
+        word = tl.inline_asm_elementwise(TEXT, "=r,l,r", args, tl.uint32, False, 1)
+    else:
+        word = tl.load(table + index).to(tl.uint32, bitcast=True)
+    return word
+
+
+@triton.jit
+def parity(byte: tl.tensor) -> tl.tensor:
+    """Return a small number that is odd if the byte has an odd number of ones."""
+    if NATIVE:
+        count = tl.inline_asm_elementwise("popc.b32 $0, $1;", "=r,r", [byte], tl.uint32, True, 1)
+    else:
+        count = (0x6996 >> ((byte ^ (byte >> 4)) & 15)) & 1
+    return count
+
+
+@triton.jit
+def _on_halves(OPERATION: tl.constexpr, words: tl.tuple) -> tl.tensor:
+    TEXT: tl.constexpr = OPERATION + ".rn.f16x2 $0, $1, $2" + (", $3;" if len(words) > 2 else ";")
+    return tl.inline_asm_elementwise(TEXT, "=r" + ",r" * len(words), words, tl.uint32, True, 1)
 
 
 @triton.jit
 def bytes_to_halves(
     word: tl.tensor, zero: tl.constexpr, scale: tl.tensor, bias: tl.tensor
 ) -> tl.tuple:
-    """Return (byte - zero) * scale + bias in float16, for a word's four unsigned bytes."""
+    """Return (byte - zero) * scale + bias for a word's four bytes. All are pairs of float16."""
     if NATIVE:
         # Under the exponent 0x64 a byte reads as 1024 + byte, with no conversion instruction.
-        TEXT: tl.constexpr = """{
-            .reg .b32 a, b, s, m;
-            mov.b32 s, {$6, $6}; mov.b32 m, {$7, $7};
-            prmt.b32 a, $4, 0x64646464, 0x4140; prmt.b32 b, $4, 0x64646464, 0x4342;
-            sub.f16x2 a, a, $5; sub.f16x2 b, b, $5;
-            fma.rn.f16x2 a, a, s, m; fma.rn.f16x2 b, b, s, m;
-            mov.b32 {$0, $1}, a; mov.b32 {$2, $3}, b;
-        }"""
-        offset = tl.full(word.shape, (0x6400 + zero) * 0x10001, tl.uint32)
-        halves = tl.inline_asm_elementwise(
-            TEXT,
-            "=h,=h,=h,=h,r,r,h,h",
-            [word, offset, scale, bias],
-            dtype=(tl.float16, tl.float16, tl.float16, tl.float16),
-            is_pure=True,
-            pack=1,
-        )
+        pairs = [pick_bytes(word, 0x64, 0x4140), pick_bytes(word, 0x64, 0x4342)]
+        offset = tl.full(word.shape, (0xE400 + zero) * 0x10001, tl.uint32)
+        if zero == 0 and bias is None:  # -1024 times the scale is exact
+            bias = _on_halves("mul", (offset, scale))
+        else:
+            pairs = [_on_halves("add", (pair, offset)) for pair in pairs]
+        if bias is None:
+            pairs = [_on_halves("mul", (pair, scale)) for pair in pairs]
+        else:
+            pairs = [_on_halves("fma", (pair, scale, bias)) for pair in pairs]
     else:
-        halves = ()
-        for i in tl.static_range(4):
-            code = ((word >> 8 * i) & 255).to(tl.float32) - zero
-            halves += ((code * scale + bias).to(tl.float16),)
-    return halves
+        codes = (word[:, None] >> 8 * tl.arange(0, 4).to(tl.uint32)[None, :]) & 255
+        values = (codes.to(tl.float32) - zero) * half(scale)[:, None]
+        if bias is not None:
+            values += half(bias)[:, None]
+        low, high = values.reshape(word.shape[0], 2, 2).split()
+        pairs = join_halves(low, high).split()
+    return pairs[0], pairs[1]
 
 
 @triton.jit
@@ -186,12 +355,6 @@ def stack(parts: tl.tuple) -> tl.tensor:
                 joined += (tl.join(parts[i], parts[i + (COUNT >> level)]),)
             parts = joined
     return parts[0].reshape(THREADS, COUNT)
-
-
-@triton.jit
-def sum_lanes(x: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
-    """Sum each run of LANES threads."""
-    return tl.sum(x.reshape(x.shape[0] // LANES, LANES), 1)
 
 
 @triton.jit

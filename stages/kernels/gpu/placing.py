@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from itertools import cycle
 
@@ -12,11 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from stages.kernels.gpu.decode import decode, fetch, to_floats
-from stages.kernels.gpu.intrinsics import await_inputs, store_words
+from stages.kernels.gpu.intrinsics import await_inputs, join_halves, store_words
 from stages.kernels.gpu.launch import Launcher
-from stages.kernels.gpu.planes import CODECS, codec, grid_table
+from stages.kernels.gpu.planes import grid_table, stored, weave
 from stages.kernels.operands import Matrix
-from stages.weights.formats import Format, Packed, padded_blocks
+from stages.weights.formats import FORMATS, Format, Packed, padded_blocks
 
 _PIECE_BYTES = 64 << 20
 _THREADS = 128
@@ -56,15 +55,24 @@ def move_blocks(
     within: tl.tensor,
     valid: tl.tensor,
     blocks: tl.tensor,
+    row_blocks: tl.tensor,
+    woven_rows: tl.tensor,
     C: tl.constexpr,
 ) -> None:
-    """Make blocks in the file's layout those numbered `within`, of planes of `blocks` blocks."""
+    """Take blocks in the file's layout, numbered `within` there, to planes of `blocks` blocks."""
+    within = within.to(tl.int32)
+    within = weave(
+        within // row_blocks, within % row_blocks, row_blocks, woven_rows, C.group_blocks
+    )
+    within = within.to(tl.int64)
     for field in tl.static_range(tl.constexpr(C.field_count)):
         plane = matrix + blocks * C.offset(field)
         _move_field(sources + C.offset(field), plane, within, valid, C, field)
 
 
-@triton.jit(do_not_specialize=["first", "count", "matrix_blocks", "blocks"])
+@triton.jit(
+    do_not_specialize=["first", "count", "matrix_blocks", "blocks", "row_blocks", "woven_rows"]
+)
 def _to_planes(
     source: tl.tensor,
     target: tl.tensor,
@@ -72,6 +80,8 @@ def _to_planes(
     count: tl.int64,
     matrix_blocks: tl.int64,
     blocks: tl.int64,
+    row_blocks: tl.int32,
+    woven_rows: tl.int32,
     C: tl.constexpr,
     BLOCKS: tl.constexpr,
     PDL: tl.constexpr,
@@ -81,10 +91,19 @@ def _to_planes(
     index = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
     matrix = target + (first + index) // matrix_blocks * blocks * C.block_bytes
     within = (first + index) % matrix_blocks
-    move_blocks(source + index * C.block_bytes, matrix, within, index < count, blocks, C)
+    move_blocks(
+        source + index * C.block_bytes,
+        matrix,
+        within,
+        index < count,
+        blocks,
+        row_blocks,
+        woven_rows,
+        C,
+    )
 
 
-@triton.jit(do_not_specialize=["blocks", "units", "row_units"])
+@triton.jit(do_not_specialize=["blocks", "units", "row_units", "woven_rows"])
 def _widen(
     matrix: tl.tensor,
     picks: tl.tensor,
@@ -93,6 +112,7 @@ def _widen(
     blocks: tl.int32,
     units: tl.int32,
     row_units: tl.int32,
+    woven_rows: tl.int32,
     C: tl.constexpr,
     THREADS: tl.constexpr,
     PDL: tl.constexpr,
@@ -100,17 +120,15 @@ def _widen(
     await_inputs(PDL)
     # Threads past the end repeat the last unit.
     index = tl.minimum(tl.program_id(0) * THREADS + tl.arange(0, THREADS), units - 1)
-    unit = index
-    if picks is not None:
-        unit = tl.load(picks + unit // row_units) * row_units + unit % row_units
-    weights = to_floats(C, decode(C, fetch(C, matrix, blocks, unit), unit, grids))
+    row = index // row_units if picks is None else tl.load(picks + index // row_units)
+    unit = weave(row, index % row_units, row_units, woven_rows, C.group_units)
+    weights = to_floats(C, decode(C, fetch(C, matrix, blocks, unit, 0, ()), unit, grids))
     if out.dtype.element_ty == tl.float32:
         words: tl.tuple = [weight.to(tl.uint32, bitcast=True) for weight in weights]
     else:
-        halves = [weight.to(tl.float16).to(tl.uint16, bitcast=True) for weight in weights]
         words = ()
-        for i in tl.static_range(0, len(halves), 2):
-            words += (halves[i].to(tl.uint32) | halves[i + 1].to(tl.uint32) << 16,)
+        for i in tl.static_range(0, len(weights), 2):
+            words += (join_halves(weights[i], weights[i + 1]),)
     store_words(out + index.to(tl.int64) * C.unit_weights, words)
 
 
@@ -125,10 +143,10 @@ def _fill(launch: Launcher, matrix: Matrix, piece: Tensor, first_block: int) -> 
     if layout.is_float:  # whole rows of 16 weights or more, so no padding
         matrix.data.view(-1)[first_block * layout.block_bytes :][: len(piece)] = piece
         return
-    matrix_blocks = math.prod(matrix.shape[-2:]) // layout.block_weights
-    sizes = first_block, count, matrix_blocks, padded_blocks(layout, matrix.shape)
+    shape = stored(matrix)
+    sizes = shape.rows * shape.row_blocks, shape.blocks, shape.row_blocks, shape.woven_rows
     grid = (triton.cdiv(count, 16),)
-    launch(_to_planes, grid, piece, matrix.data, *sizes, CODECS[layout.name], 16)
+    launch(_to_planes, grid, piece, matrix.data, first_block, count, *sizes, shape.codec(), 16)
 
 
 class Uploader:
@@ -158,7 +176,13 @@ class Uploader:
                 sent.record()
                 _fill(self._launch, matrix, staged, done // block_bytes)
                 done += len(piece)
-        return matrix
+        return _in_halves(matrix) if packed.format.is_float and len(packed.shape) == 2 else matrix
+
+
+def _in_halves(matrix: Matrix) -> Matrix:
+    """Products round every weight to float16. A dense matrix of floats has that done once."""
+    kind = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}[matrix.format.name]
+    return Matrix(FORMATS["F16"], matrix.shape, matrix.data.view(kind).half().view(torch.uint8))
 
 
 def from_file_rows(launch: Launcher, rows: Tensor, layout: Format) -> Matrix:
@@ -171,9 +195,9 @@ def from_file_rows(launch: Launcher, rows: Tensor, layout: Format) -> Matrix:
 
 def widen(launch: Launcher, matrix: Matrix, out: Tensor, picks: Tensor | None = None) -> Tensor:
     """Decode a matrix, or the rows that `picks` names, into `out`."""
-    row_units = matrix.shape[1] // codec(matrix).unit_weights
-    units = len(out) * row_units
-    sizes = padded_blocks(matrix.format, matrix.shape), units, row_units
+    shape = stored(matrix)
+    units = len(out) * shape.units
+    sizes = shape.blocks, units, shape.units, shape.woven_rows
     args = matrix.data, picks, out, grid_table(out.device), *sizes
-    launch(_widen, (triton.cdiv(units, _THREADS),), *args, codec(matrix), _THREADS)
+    launch(_widen, (triton.cdiv(units, _THREADS),), *args, shape.codec(), _THREADS)
     return out

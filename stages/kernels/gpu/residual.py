@@ -7,12 +7,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stages.kernels.gpu.decode import to_floats
-from stages.kernels.gpu.intrinsics import await_inputs, load_words, release_next, sum_lanes, to_half
+from stages.kernels.gpu.intrinsics import (
+    await_earlier,
+    await_inputs,
+    release_next,
+    shared_buffer,
+    silu,
+    sum_warps,
+    to_half,
+)
 from stages.kernels.gpu.launch import Launcher
 from stages.kernels.gpu.operand import empty_operand, store_operand
 from stages.kernels.gpu.planes import grid_table
-from stages.kernels.gpu.project import load_row, project_few, project_many, tiling, widened
+from stages.kernels.gpu.project import is_packed, project_few, project_many, widened
+from stages.kernels.gpu.tiles import Cut, begin, finish, seats, tiling
 from stages.kernels.operands import MixWeights, Operand, Residual
 
 
@@ -30,7 +38,7 @@ def _add_norm(
     inject_stride: tl.int32,
     weight: tl.tensor,
     summed: tl.tensor,
-    out: tl.tuple,
+    out: tl.tensor,
     STREAMS: tl.constexpr,
     WIDTH: tl.constexpr,
     SCALE: tl.constexpr,
@@ -69,41 +77,69 @@ def add_norm(
     return summed
 
 
+@triton.jit
+def _sum_splits(
+    low: tl.tensor, mask: tl.tensor, stride: tl.tensor, SPLITS: tl.constexpr
+) -> tl.tensor:
+    total = tl.load(low, mask, 0.0)
+    for split in tl.static_range(1, SPLITS):
+        total += tl.load(low + split * stride, mask, 0.0)
+    return total
+
+
 @triton.jit(do_not_specialize=["x_rows"])
 def _blend_few(
     normed: tl.tensor,
     low: tl.tensor,
     up: tl.tensor,
-    out: tl.tuple,
+    scratch: tl.tensor,
+    out: tl.tensor,
+    inject: tl.tensor,
     grids: tl.tensor,
     x_rows: tl.int32,
     T: tl.constexpr,
-    STREAMS: tl.constexpr,
-    LOW_STRIDE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Each program makes 16 columns, the fewest that share a scale, from every stream."""
+    """Each program makes 16 columns of 8 rows, from a tile for each stream."""
     release_next(PDL)
+    STREAMS: tl.constexpr = T.tiles
     WIDTH: tl.constexpr = T.rows // STREAMS
-    UNIT: tl.constexpr = T.codec().unit_weights
-    first = tl.program_id(0) * 16
-    thread, cell = tl.arange(0, 16 * STREAMS * T.lanes), tl.arange(0, 16 * STREAMS)
-    lane, own = thread % T.lanes, thread // T.lanes
-    decoded = load_row(T, up, own % STREAMS * WIDTH + first + own // STREAMS, lane, grids)
-    await_inputs(PDL)
-    for x_row in range(x_rows):
-        z = tl.load(normed + x_row * T.rows + cell % STREAMS * WIDTH + first + cell // STREAMS)
-        total = tl.zeros(thread.shape, tl.float32)
-        for step in tl.static_range(tl.constexpr(T.steps)):
-            unit = lane + step * T.lanes
-            start = x_row * LOW_STRIDE + tl.minimum(unit, T.units - 1) * UNIT
-            inputs, weights = load_words(low + start, UNIT), to_floats(T.codec(), decoded[step])
-            part = tl.zeros(thread.shape, tl.float32)
-            for i in tl.static_range(UNIT):
-                part += weights[i] * inputs[i].to(tl.float32, bitcast=True)
-            total += tl.where(unit < T.units, part, 0.0)
-        blended = sum_lanes(tl.sigmoid(sum_lanes(total, T.lanes)) * z, STREAMS) / STREAMS
-        store_operand(out, x_row * WIDTH + first, blended, 16)
+    RANK: tl.constexpr = T.side(0).width
+    STRIDE: tl.constexpr = RANK if inject is None else RANK + STREAMS
+    first_input, first = tl.program_id(0) * 8, tl.program_id(1) * 16
+    stream, own, start = seats(T)
+    weights = (up, up), (stream * WIDTH + first + own, stream * WIDTH + first + own + 8, start)
+    fetched = begin(T, weights, None)
+    await_earlier(PDL)
+    count, rows = tl.minimum(x_rows - first_input, 8), weights[1]
+    x_row = first_input + 2 * start, first_input + 2 * start + 1
+    z = [
+        tl.load(normed + x_row[i % 2] * T.rows + rows[i // 2], x_row[i % 2] < x_rows, 0.0)
+        for i in (0, 1, 2, 3)
+    ]
+    # Every warp needs all the activations, so the threads share the work through scratch.
+    scratch += (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)) * 8 * RANK
+    for first_cell in range(0, count * RANK, 16 * T.threads):
+        index = first_cell + tl.arange(0, 16 * T.threads)
+        sources = low + (first_input + index // RANK) * STRIDE + index % RANK
+        active = silu(
+            _sum_splits(sources, index < count * RANK, x_rows * STRIDE, STREAMS) / STREAMS
+        )
+        tl.store(scratch + index, to_half(active), index < count * RANK)
+    tl.debug_barrier()
+    (totals,) = finish(
+        T, fetched, weights, None, (scratch + tl.minimum(own, count - 1) * RANK,), grids
+    )
+    gated = [tl.sigmoid(totals[i]) * z[i] / STREAMS for i in (0, 1, 2, 3)]
+    blended = sum_warps(gated, shared_buffer(16 * T.threads), STREAMS)
+    for i in tl.static_range(4):
+        wanted = (stream == 0) & (x_row[i % 2] < x_rows)
+        tl.store(out + x_row[i % 2] * WIDTH + rows[i // 2], to_half(blended[i]), wanted)
+    if inject is not None and first == 0:
+        row = first_input + own
+        mask = row < x_rows
+        gates = _sum_splits(low + row * STRIDE + RANK + stream, mask, x_rows * STRIDE, STREAMS)
+        tl.store(inject + row * STREAMS + stream, gates, mask)
 
 
 @triton.jit(do_not_specialize=["x_rows"])
@@ -140,29 +176,23 @@ def _blend_many(
 def mix(
     launch: Launcher, normed: Operand, w: MixWeights, streams: int
 ) -> tuple[Operand, Tensor | None]:
-    rows, device = len(normed.values), normed.values.device
+    rows, device = len(normed), normed.device
     rank, width = w.down.shape[0], w.down.shape[1] // streams
     out = empty_operand(rows, width, device)
     matrices = [w.down, w.inject] if w.inject else [w.down]
-    if normed.codes is not None:
-        low = project_few(launch, normed, matrices, silu_gain=1 / streams)
-        up = tiling(w.up)
-        args = normed.values, low, w.up.data, out, grid_table(device), rows, up, streams
-        warps = max(16 * streams * up.lanes // 32, 1)
-        launch(
-            _blend_few,
-            (width // 16,),
-            *args,
-            low.stride(0),
-            num_warps=warps,
-            num_stages=1,
-            maxnreg=64,
-        )
-    else:
-        low = project_many(launch, normed, matrices)
-        active = torch.nn.functional.silu(low[:, :rank] / streams).half()
-        columns = 64 if width % 64 == 0 else 32
-        grid = width // columns, triton.cdiv(rows, 128)
-        tensors = normed.values, active, widened(launch, [w.up]), out.values
-        launch(_blend_many, grid, *tensors, rows, rank, width, streams, 128, columns, num_warps=8)
+    if is_packed(rows):
+        low = project_few(launch, normed, matrices, splits=streams)
+        cut = Cut(1, streams, 80)
+        grid = triton.cdiv(rows, 8), width // 16
+        scratch = out.new_empty((*grid, 8, rank))
+        inject = low.new_empty((rows, streams)) if w.inject else None
+        args = normed, low, w.up.data, scratch, out, inject, grid_table(device), rows
+        launch(_blend_few, grid, *args, tiling(w.up, w.up, cut), **cut.options())
+        return out, inject
+    low = project_many(launch, normed, matrices)
+    active = torch.nn.functional.silu(low[:, :rank] / streams).half()
+    columns = 64 if width % 64 == 0 else 32
+    grid = width // columns, triton.cdiv(rows, 128)
+    tensors = normed, active, widened(launch, [w.up]), out
+    launch(_blend_many, grid, *tensors, rows, rank, width, streams, 128, columns, num_warps=8)
     return out, low[:, rank:] if w.inject else None

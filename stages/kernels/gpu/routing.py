@@ -50,7 +50,7 @@ def is_placed(places: tl.tensor, expert: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _activate(
-    gate: tl.tensor, out: tl.tuple, part: tl.tensor, gain: tl.tensor, WIDTH: tl.constexpr
+    gate: tl.tensor, out: tl.tensor, part: tl.tensor, gain: tl.tensor, WIDTH: tl.constexpr
 ) -> None:
     """Write a part of silu(gate) * up for the program's row; up lies right after gate."""
     first = part * _COLUMNS
@@ -63,7 +63,7 @@ def _activate(
 @triton.jit
 def _swiglu(
     projected: tl.tensor,
-    out: tl.tuple,
+    out: tl.tensor,
     STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     PDL: tl.constexpr,
@@ -112,7 +112,7 @@ def _choose(logits: tl.tensor, routing: tl.tuple, SPEC: tl.constexpr) -> None:
 def _route(
     projected: tl.tensor,
     routing: tl.tuple,
-    shared: tl.tuple,
+    shared: tl.tensor,
     STRIDE: tl.constexpr,
     SPEC: tl.constexpr,
     PDL: tl.constexpr,

@@ -60,10 +60,10 @@ class Kernels:
 
     def unpack(self, rows: Tensor, layout: Format) -> Operand:
         """Decode rows [rows, bytes] that are in a file's layout."""
-        return Operand(blocks.decode(rows, layout))
+        return blocks.decode(rows, layout)
 
     def operand(self, values: Tensor) -> Operand:
-        return Operand(values)
+        return values
 
     def project(self, x: Operand, matrices: Sequence[Matrix]) -> Tensor:
         """Return x·Wᵀ for each matrix, side by side."""
@@ -72,7 +72,7 @@ class Kernels:
             for matrix in matrices
             for run in matrix.data.split(max(_DECODED_WEIGHTS // matrix.shape[-1], 1))
         )
-        return torch.cat([x.values @ run.T for run in runs], dim=1)
+        return torch.cat([x @ run.T for run in runs], dim=1)
 
     def add(self, residual: Residual) -> Tensor:
         """Return the streams with the update added."""
@@ -88,25 +88,25 @@ class Kernels:
         """Return the updated streams, and each of them normed by its row of `weight`."""
         streams = self.add(residual)
         normed = sequence.rms_norm(streams.unflatten(1, weight.shape), weight, eps)
-        return streams, Operand(normed.flatten(1))
+        return streams, normed.flatten(1)
 
     def mix(self, normed: Operand, w: MixWeights, streams: int) -> tuple[Operand, Tensor | None]:
         """Return a block's input, and the `Residual.inject` for its output."""
         low = F.silu(self.project(normed, [w.down]) / streams)
-        blended = self.project(Operand(low), [w.up]).sigmoid() * normed.values
+        blended = self.project(low, [w.up]).sigmoid() * normed
         inject = self.project(normed, [w.inject]) if w.inject else None
-        return Operand(blended.unflatten(1, (streams, -1)).mean(1)), inject
+        return blended.unflatten(1, (streams, -1)).mean(1), inject
 
     def mlp(self, x: Operand, w: MlpWeights) -> Tensor:
         gate, up = self.project(x, [w.gate, w.up]).chunk(2, dim=1)
-        return self.project(Operand(F.silu(gate) * up), [w.down])
+        return self.project(F.silu(gate) * up, [w.down])
 
     def moe(self, x: Operand, w: MoeWeights) -> Tensor:
         logits, chosen = self.project(x, [w.router]).topk(w.spec.experts_used, dim=1)
         experts, shares, work = w.experts, logits.softmax(1), None
         if w.locate:
             if len(chosen) <= STEP_ROWS:
-                work = Work(x.values, chosen.view(-1), shares.view(-1))
+                work = Work(x, chosen.view(-1), shares.view(-1))
             places = w.locate(len(chosen), chosen.flatten(), None, work)
             chosen, experts = places[chosen].long(), caching.by_place(experts)
         out = self.experts(x, chosen, shares, experts)
@@ -118,14 +118,14 @@ class Kernels:
 
     def experts(self, x: Operand, chosen: Tensor, shares: Tensor, w: MlpWeights) -> Tensor:
         """Sum the outputs of each row's `chosen` experts, weighted by `shares` [rows, used]."""
-        out = x.values.new_zeros((*chosen.shape, x.values.shape[1]))
+        out = x.new_zeros((*chosen.shape, x.shape[1]))
         for expert in chosen[chosen >= 0].unique().tolist():
             rows, ranks = torch.where(chosen == expert)
             matrices = (
                 Matrix(stack.format, stack.shape[1:], stack.data[expert])
                 for stack in (w.gate, w.up, w.down)
             )
-            result = self.mlp(Operand(x.values[rows]), MlpWeights(*matrices))
+            result = self.mlp(x[rows], MlpWeights(*matrices))
             out[rows, ranks] = result * shares[rows, ranks, None]
         return out.sum(1)
 
@@ -149,14 +149,14 @@ class Kernels:
     ) -> Operand:
         """Run a GDN layer on its projections: queries, keys, values, steps, betas, output gates."""
         parts = [sequence.gated_delta(projected[s.window_rows], w, state, s) for s in batch.spans]
-        return Operand(torch.cat(parts))
+        return torch.cat(parts)
 
     def attend(
         self, projected: Tensor, w: AttentionWeights, state: LayerState, batch: Batch
     ) -> Operand:
         """Run an attention layer on its projections, laid out as `w.widths` says."""
         parts = [sequence.attend(projected[s.window_rows], w, state, batch, s) for s in batch.spans]
-        return Operand(torch.cat(parts))
+        return torch.cat(parts)
 
     def add_ngrams(
         self, streams: Tensor, projected: Tensor, w: NgramWeights, state: LayerState, batch: Batch

@@ -7,7 +7,7 @@ import torch
 
 from stages.experts.host import HostExperts
 from stages.experts.pool import CpuPool
-from stages.kernels.operands import ANSWERED, ASKED, ROWS, MlpWeights, Operand
+from stages.kernels.operands import ANSWERED, ASKED, ROWS, MlpWeights
 from stages.kernels.reference import Kernels
 from stages.weights.spec import MoeSpec
 from tests.support.blocks import random_packed
@@ -39,7 +39,7 @@ def test_any_team_gives_what_one_thread_gives_and_is_sent_home(monkeypatch):
         ours = (chosen != 0) | (torch.arange(2) == 0)  # the GPU has the rest
         with alone, team:
             got, same = (answer(p, x, chosen.where(ours, -1), shares) for p in (team, alone))
-        expected = reference.experts(Operand(x), chosen, shares * ours, weights)
+        expected = reference.experts(x, chosen, shares * ours, weights)
         assert torch.equal(got, same)
         assert (got - expected).norm() < 0.03 * expected.norm()
     team._helpers.shutdown()

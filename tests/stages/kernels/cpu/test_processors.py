@@ -25,7 +25,7 @@ from stages.kernels.operands import Operand
 from stages.kernels.reference import Kernels
 from tests.support.blocks import random_packed
 
-cpu, x = torch.device("cpu"), Operand(torch.arange(1280.0).sin().view(5, 256))
+cpu, x = torch.device("cpu"), torch.arange(1280.0).sin().view(5, 256)
 for name in ("F16", "Q8_0", "Q4_K", "IQ4_NL", "IQ3_S"):
     both = CpuKernels(cpu, exact=False, threads=1), Kernels(cpu, exact=True)
     got, expected = (k.project(x, [k.place(random_packed(name, (64, 256)))]) for k in both)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from stages.kernels.cpu import CpuKernels
 from stages.kernels.cpu.products import FEW_ROWS
-from stages.kernels.operands import MlpWeights, MoeWeights, Operand
+from stages.kernels.operands import MlpWeights, MoeWeights
 from stages.kernels.reference import Kernels
 from stages.weights.formats import FORMATS, Packed
 from stages.weights.spec import MoeSpec
@@ -23,7 +23,7 @@ def fast(exact=False, threads=2):
 
 
 def inputs(rows, width):
-    return Operand(torch.randn((rows, width), generator=torch.Generator().manual_seed(rows)))
+    return torch.randn((rows, width), generator=torch.Generator().manual_seed(rows))
 
 
 def matrix(name, *shape, seed=0):
@@ -67,19 +67,19 @@ def test_products_round_only_a_few_rows_for_quantized_weights(name):
 def test_inputs_that_fit_8_bits_lose_nothing(name):
     """Rounding would hide a mistake in a few weights, or in the scale of one run."""
     width = 512 if FORMATS[name].block_weights == 256 else 448  # small blocks leave a remainder
-    w, x = matrix(name, 33, width), inputs(5, width).values.mul(40).round().clamp(-127, 127)
+    w, x = matrix(name, 33, width), inputs(5, width).mul(40).round().clamp(-127, 127)
     x[:, ::32] = 127
-    x = Operand(x * 2.0 ** (torch.arange(width) // 32 % 3))
+    x = x * 2.0 ** (torch.arange(width) // 32 % 3)
     assert error(fast().project(x, [w]), REFERENCE.project(x, [w])) < 5e-6
 
 
 @pytest.mark.parametrize("exact", [False, True])
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_row_does_not_depend_on_other_rows_or_on_threads(name, exact):
-    w, x = matrix(name, 301, 512), inputs(FEW_ROWS, 512).values
-    alone = torch.cat([fast(exact, 1).project(Operand(row), [w]) for row in x.split(1)])
+    w, x = matrix(name, 301, 512), inputs(FEW_ROWS, 512)
+    alone = torch.cat([fast(exact, 1).project(row, [w]) for row in x.split(1)])
     for rows in (2, 3, 4, 5, FEW_ROWS):
-        assert torch.equal(fast(exact).project(Operand(x[:rows]), [w]), alone[:rows])
+        assert torch.equal(fast(exact).project(x[:rows], [w]), alone[:rows])
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
@@ -97,7 +97,7 @@ def test_float_matrices_of_any_shape_side_by_side(rows, width, outputs, threads)
 
 
 def test_zero_inputs_give_zeros():
-    assert not fast().project(Operand(torch.zeros(2, 256)), [matrix("Q4_K", 8, 256)]).any()
+    assert not fast().project(torch.zeros(2, 256), [matrix("Q4_K", 8, 256)]).any()
 
 
 def network(*stack):
@@ -111,7 +111,7 @@ def test_networks_and_experts(rows, exact, tolerance):
     spec = MoeSpec(experts=5, experts_used=3, expert_width=96, shared_width=96)
     w = MoeWeights(spec, matrix("F32", 5, 256), network(5), network(), matrix("BF16", 1, 256))
     x, kernels = inputs(rows, 256), fast(exact)
-    shares, chosen = inputs(rows, 5).values.topk(2)
+    shares, chosen = inputs(rows, 5).topk(2)
     calls = {"mlp": (x, w.shared), "moe": (x, w), "experts": (x, chosen, shares, w.experts)}
     for name, arguments in calls.items():
         got, expected = (getattr(each, name)(*arguments) for each in (kernels, REFERENCE))
@@ -122,5 +122,5 @@ def test_a_row_of_nans_is_routed_and_spoils_no_other():
     spec = MoeSpec(experts=5, experts_used=3, expert_width=96)
     w, x = MoeWeights(spec, matrix("F32", 5, 256), network(5), None, None), inputs(3, 256)
     expected = fast().moe(x, w)
-    x.values[1] = torch.nan
+    x[1] = torch.nan
     assert torch.equal(fast().moe(x, w)[::2], expected[::2])

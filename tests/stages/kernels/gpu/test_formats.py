@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from stages.kernels.operands import MlpWeights, MoeWeights, Operand
+from stages.kernels.operands import MlpWeights, MoeWeights
 from stages.kernels.reference import Kernels
 from stages.kernels.reference.blocks import decode
 from stages.weights.formats import FORMATS
@@ -14,9 +14,12 @@ from tests.support.twins import Twins
 every_format = pytest.mark.parametrize("name", FORMATS)
 
 
-def decoded(kernels, packed):
+def check_decoded(kernels, packed, expected):
     rows = torch.arange(packed.shape[0], dtype=torch.int32, device=kernels.device)
-    return kernels.embed(kernels.place(packed), rows).cpu()
+    if packed.format.is_float:
+        expected = expected.half().float()
+    decoded = kernels.embed(kernels.place(packed), rows).cpu()
+    torch.testing.assert_close(decoded, expected, rtol=1e-6, atol=1e-7)
 
 
 def random_operand(kernels, rows, width):
@@ -27,27 +30,26 @@ def random_operand(kernels, rows, width):
 @every_format
 def test_decodes_as_libggml(shared, gpu_kernels, name):
     packed, values = libggml_blocks(shared, name)
-    torch.testing.assert_close(decoded(gpu_kernels, packed), values, rtol=1e-6, atol=1e-7)
+    check_decoded(gpu_kernels, packed, values)
 
 
 @every_format
 def test_decodes_and_multiplies_as_the_reference(gpu_kernels, name):
     packed = random_packed(name, (5, 768))
     weights = decode(torch.from_numpy(packed.data), packed.format)
-    torch.testing.assert_close(decoded(gpu_kernels, packed), weights, rtol=1e-6, atol=1e-7)
+    check_decoded(gpu_kernels, packed, weights)
 
     x = random_operand(gpu_kernels, 2, 768)
-    rounded = (x.codes.view(2, -1, 16) * x.scales[..., :1]).flatten(1)
-    inputs = x.values.float() if packed.format.is_float else rounded
-    product = gpu_kernels.project(x, [gpu_kernels.place(packed)])
-    torch.testing.assert_close(product.cpu(), inputs.cpu() @ weights.T, rtol=1e-4, atol=1e-4)
+    product = gpu_kernels.project(x, [gpu_kernels.place(packed)]).cpu()
+    expected = x.cpu().float() @ weights.T
+    assert (product - expected).norm() < 0.002 * expected.norm()
 
 
 def test_a_rows_product_does_not_depend_on_the_other_rows(gpu_kernels):
     matrices = [gpu_kernels.place(random_packed(name, (8, 512))) for name in ("Q4_K", "BF16")]
-    x = random_operand(gpu_kernels, 4, 512)
-    alone = gpu_kernels.project(Operand(*(part[2:3] for part in x)), matrices)
-    assert torch.equal(gpu_kernels.project(x, matrices)[2:3], alone)
+    x = random_operand(gpu_kernels, 11, 512)
+    alone = gpu_kernels.project(x[9:10], matrices)
+    assert torch.equal(gpu_kernels.project(x, matrices)[9:10], alone)
 
 
 def test_uploads_a_stack_whose_matrices_lie_apart(gpu_kernels):
@@ -63,9 +65,7 @@ def test_uploads_a_stack_whose_matrices_lie_apart(gpu_kernels):
     expected = Kernels(torch.device("cpu"), exact=True)
     weights = decode(expected.place(together).data[2], both.format)
     assert torch.equal(*products)
-    torch.testing.assert_close(
-        products[0].cpu(), x.values.cpu().float() @ weights.T, atol=0.1, rtol=0
-    )
+    torch.testing.assert_close(products[0].cpu(), x.cpu().float() @ weights.T, atol=0.1, rtol=0)
 
 
 @pytest.mark.gpu
@@ -80,4 +80,4 @@ def test_experts_match_the_reference(gpu_kernels, name, rows):
         random_operand(gpu_kernels, rows, 512),
         MoeWeights(spec, router, MlpWeights(*stacks), None, None),
     )
-    assert max(twins.errors["moe"]) < (0.025 if rows == 3 else 0.003)
+    assert max(twins.errors["moe"]) < 0.003

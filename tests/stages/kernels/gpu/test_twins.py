@@ -10,8 +10,7 @@ from tests.support.models import write_random_checkpoint
 from tests.support.pipeline import Pipeline
 from tests.support.twins import Twins
 
-# Errors relative to a row's norm. Products on 8-bit activations are off by about 0.5%.
-TOLERANCES = {"project": 0.01, "mix": 0.01, "mlp": 0.025, "moe": 0.025}
+TOLERANCE = 0.004  # relative to a row's norm
 # Rounding may flip a close choice of an expert or a block, which changes that row outright.
 MAY_FLIP = ("moe", "attend")
 
@@ -37,7 +36,7 @@ def check(twins):
     assert {"project", "add_norm", "attend"} <= set(twins.errors)
     report = {name: (np.median(rows), max(rows)) for name, rows in twins.errors.items()}
     for name, rows in twins.errors.items():
-        off = np.array(rows) > TOLERANCES.get(name, 0.004)
+        off = np.array(rows) > TOLERANCE
         assert np.isfinite(rows).all(), report
         assert off.mean() <= (0.02 if name in MAY_FLIP else 0), (name, report)
 
@@ -61,7 +60,9 @@ FAMILIES = {
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_small_models(gpu_kernels, tmp_path, family):
+def test_small_models(gpu_kernels, tmp_path, family, monkeypatch):
+    monkeypatch.setattr("stages.kernels.gpu.project.PACKED_ROWS", 17)
+    monkeypatch.setattr("stages.runner.warm_up_windows", lambda *_, **__: [])
     folder = write_random_checkpoint(tmp_path, family, **SMALL, **FAMILIES[family])
     twins = Twins(gpu_kernels)
     options = {"slots": 2, "context": 128, "kv_int8": family == "llama"}
