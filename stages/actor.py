@@ -97,8 +97,11 @@ def run_windows(runner: Runner, route: Route, counters: Counters, load: Load) ->
         load.turn(start + seconds, busy=False)
 
 
-def portable_error(error: Exception) -> StrataError:
-    """Return an error that the launcher can show, and can unpickle without torch."""
+def portable_error(error: Exception, cache_flags: str | None = None) -> StrataError:
+    """Return an error that the launcher can show, and can unpickle without torch.
+
+    `cache_flags` are those to lower if the process has an expert cache, which fills its card.
+    """
     if isinstance(error, StrataError):
         return error
     text = str(error).partition("\n")[0]
@@ -106,7 +109,11 @@ def portable_error(error: Exception) -> StrataError:
     phrases = ("out of memory", "can't allocate memory", "cannot allocate memory")
     if isinstance(error, MemoryError) or any(phrase in text.lower() for phrase in phrases):
         detail = ". ".join(text.split(". ")[:2]) or type(error).__name__
-        return DeviceError(f"out of memory ({detail}); lower --max-context or --prefill")
+        remedy = "lower --max-context or --prefill"
+        if "out of memory" in text.lower():  # on a card
+            remedy = f"lower {cache_flags}" if cache_flags else remedy
+            remedy += ", or raise --vram-reserve-mib if other programs use the card"
+        return DeviceError(f"out of memory ({detail}); {remedy}")
     return StrataError("internal error\n" + "".join(traceback.format_exception(error)).rstrip())
 
 
@@ -129,6 +136,7 @@ class DeviceActor:
         # Thread pools, CUDA's current device and torch's modes all belong to a thread, and Ray
         # would spread the calls over several.
         self._device_thread = ThreadPoolExecutor(1, "device")
+        self._cache_flags: str | None = None
 
     def open(self, device: str) -> probe.Hardware:
         return self._on_device_thread(probe.open_device, device)
@@ -140,7 +148,7 @@ class DeviceActor:
         try:
             return self._device_thread.submit(work, *arguments).result()
         except Exception as error:
-            raise portable_error(error) from None
+            raise portable_error(error, self._cache_flags) from None
 
 
 class StageActor(DeviceActor):
@@ -156,6 +164,7 @@ class StageActor(DeviceActor):
 
     def load(self, plan: StagePlan, allowed_bytes: int) -> None:
         """Load the layers. On a CUDA card torch may take `allowed_bytes` and no more."""
+        self._cache_flags = "--expert-cache or --prefill" if plan.experts else None
         self._on_device_thread(self._load, plan, allowed_bytes)
 
     def run(self, route: Route) -> None:

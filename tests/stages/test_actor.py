@@ -46,6 +46,15 @@ def test_running_out_of_memory_is_one_line_with_a_remedy(allocate):
     assert str(error).startswith("out of memory (") and "--max-context" in str(error)
 
 
+def test_a_cache_is_named_only_when_its_card_is_full():
+    card = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB. GPU 0 has")
+    assert "lower --expert-cache, or raise --vram-res" in str(
+        portable_error(card, "--expert-cache")
+    )
+    assert "--prefill, or raise --vram-reserve-mib" in str(portable_error(card))
+    assert str(portable_error(MemoryError(), "--expert-cache")).endswith("context or --prefill")
+
+
 def test_a_bug_keeps_its_traceback_and_bad_input_its_message():
     with pytest.raises(RuntimeError) as caught:
         torch.ones(2) @ torch.ones(3)
