@@ -29,9 +29,8 @@ class Command(TyperCommand):
         return ["[MODEL]", "[OPTIONS]", "[SETTINGS]"]
 
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
-        for heading, rows in reference.help_sections().items():
-            with formatter.section(heading):
-                formatter.write_dl(rows)
+        with formatter.section("Settings"):
+            formatter.write_dl(reference.help_rows())
         with formatter.section("Rules"):
             for line in reference.RULE_LINES:
                 formatter.write_text(line)

@@ -26,6 +26,47 @@ def forced_logprobs(engine, prompt, tokens):
     return logprobs
 
 
+def gaps_to_exact(engine, file, prompts):
+    """Return how far our log-probabilities, and llama.cpp's, are from those in float32."""
+    ours, peers = [], []
+    for prompt in prompts:
+        exact, peer = (prompt["llama_cpp"][file][run]["logprobs"] for run in ("f32", "native"))
+        got = forced_logprobs(engine, prompt["ids"], prompt["tokens"])
+        ours += list(np.abs(np.subtract(got, exact)))
+        peers += list(np.abs(np.subtract(peer, exact)))
+    print(f"GAP {file}: {np.mean(ours):.5f} / {max(ours):.3f}", end=" ")
+    print(f"against {np.mean(peers):.5f} / {max(peers):.3f}")
+    return np.mean(ours), np.mean(peers)
+
+
+def expert_uses(report, name):
+    caches = (stage["expert_cache"] for stage in report["stages"])
+    return [sum(layer[name] for layer in cache["layers"]) for cache in caches]
+
+
+def check_with_the_smallest_cache(shared, *flags):
+    """Run two stages on one card with CPU misses, swaps, drafts and guesses. Return the report."""
+    model, file = GGUF_FILES[4]
+    stages = "--devices 0,0 --layer-split 4 --spec-policy always --pool-workers 2"
+    sizes = "--expert-cache 1 --expert-profile off --max-context 1024 --prompt-cache 0"
+    path = shared / "test-models" / model / "gguf" / file
+    with serve(path, *stages.split(), *sizes.split(), *flags) as engine:
+        prompts = [
+            p for p in text_prompts(shared, model) if p["name"] in ("short-code", "chat-copy")
+        ]
+        ours, peers = gaps_to_exact(engine, file, prompts)
+        report = engine.get("/v1/stages")
+    print(report)
+    assert ours <= 2 * peers and report["restarts"] == 0
+    assert report["driver"]["accepted_tokens"] and report["driver"]["held_guesses"]
+    assert all(stage["expert_cache"]["swaps"] for stage in report["stages"])
+    assert all(expert_uses(report, "cpu_misses"))
+    assert all(
+        stage["kernels"] == "triton" and stage["graph_windows"] for stage in report["stages"]
+    )
+    return report
+
+
 @pytest.mark.parametrize(
     ("model", "devices"), [("tiny-flash-next", "cpu,cpu,cpu"), ("tiny-qwen3.6", "cpu,cpu")]
 )
@@ -46,18 +87,12 @@ def test_cpu_stages_give_the_expected_tokens(shared, model, devices):
 @pytest.mark.parametrize("devices", ["cuda:0", "cuda:0,cuda:0"])
 @pytest.mark.parametrize(("model", "file"), GGUF_FILES)
 def test_gpu_stages_stay_as_close_to_the_exact_answers_as_llama_cpp(shared, model, file, devices):
-    path, ours, peers = shared / "test-models" / model / "gguf" / file, [], []
+    path = shared / "test-models" / model / "gguf" / file
     with serve(path, "--devices", devices, "--max-context", "1024") as engine:
-        for prompt in text_prompts(shared, model):
-            exact, peer = (prompt["llama_cpp"][file][run]["logprobs"] for run in ("f32", "native"))
-            got = forced_logprobs(engine, prompt["ids"], prompt["tokens"])
-            ours += list(np.abs(np.subtract(got, exact)))
-            peers += list(np.abs(np.subtract(peer, exact)))
+        ours, peers = gaps_to_exact(engine, file, text_prompts(shared, model))
         stages = engine.get("/v1/stages")["stages"]
-    print(f"GAP {file} {devices}: {np.mean(ours):.5f} / {max(ours):.3f}", end=" ")
-    print(f"against {np.mean(peers):.5f} / {max(peers):.3f}")
     assert all(stage["kernels"] == "triton" and stage["graph_windows"] > 50 for stage in stages)
-    assert np.mean(ours) <= np.mean(peers)
+    assert ours <= peers
 
 
 @pytest.mark.gpu
@@ -84,3 +119,15 @@ def test_drafts_guesses_and_the_expert_cache_change_no_token_on_the_gpu(shared, 
         assert bool(cache and cache["layers"][0]["fetches"]) == ("--expert-cache" in flags)
         assert (driver["accepted_tokens"] > 0 and driver["held_guesses"] > 0) == ("always" in flags)
     assert texts[0] == texts[1] == texts[2]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("home", ["pinned", "resident", "mapped"])
+def test_cpu_misses_keep_the_answers_in_each_ram_mode(shared, home):
+    flags = {
+        "pinned": "--pcie-frac 0",
+        "resident": "--resident-experts",
+        "mapped": "--mmap-experts",
+    }
+    report = check_with_the_smallest_cache(shared, *flags[home].split())
+    assert {stage["expert_cache"]["home"] for stage in report["stages"]} == {home}

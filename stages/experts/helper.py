@@ -58,14 +58,15 @@ class Helper:
         self._courier = new_courier(kernels, sizes, self._experts, _READERS, bounces=True)
         self._desk = open_desk(plan.helper_desk, spec, len(layers), create=True)
 
-        # A request crosses to the device in one copy. One more expert stands for those not asked.
+        # A request crosses to the device in one copy, which ends with its last row. An expert past
+        # the last stands for those not asked, and three more keep the rows aligned.
         _, x, chosen, shares, out = self._desk.letters
-        counts = [x.size, chosen.size, shares.size, self._experts + 1]
+        counts = [self._experts + 4, chosen.size, shares.size, x.size]
         pinned = partial(torch.zeros, pin_memory=device.type == "cuda")
         self._inbox, self._outbox = pinned(sum(counts), dtype=torch.int32), pinned(out.shape)
         self._arrived = torch.zeros_like(self._inbox, device=device)
         self._staged = [part.numpy() for part in self._inbox.split(counts)]
-        self._staged[-1][:] = -1
+        self._staged[0][:] = -1
         self._request = self._arrived.split(counts)
 
         router = kernels.place(layers[0][0].matrix(f"blk.{stage.first_layer}.ffn_gate_inp"))
@@ -78,8 +79,8 @@ class Helper:
         forms = [[stack.format for stack in host.stacks] for host in self._hosts]
         self._alike = list(map(forms.index, forms))
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._graphs: Graphs | None = None
-        self._warm_up()
+        self._graphs: dict[int, Graphs] = {}
+        self._warm_up({self._alike[layer] for layer, own in enumerate(arena.places) if own})
         self.requests = 0
 
     @torch.inference_mode()
@@ -106,9 +107,9 @@ class Helper:
     def _answer(self) -> None:
         (words, x, chosen, shares, out), experts = self._desk.letters, self._experts
         layer, rows = int(words[LAYER]), int(words[ROWS])
-        for staged, part in zip(self._staged, (x, chosen % (experts + 1), shares), strict=False):
-            staged[: rows * part.shape[1]] = part[:rows].ravel().view(np.int32)
-        self._staged[-1][:experts] = self._desk.homes[layer]
+        parts = self._desk.homes[layer], chosen[:rows] % (experts + 1), shares[:rows], x[:rows]
+        for staged, part in zip(self._staged, parts, strict=True):
+            staged[: part.size] = part.ravel().view(np.int32)
         self._run(self._alike[layer], rows)
         out[:rows] = self._outbox.numpy()[:rows]
         self.requests += 1
@@ -116,16 +117,17 @@ class Helper:
 
     def _run(self, layer: int, rows: int) -> None:
         if self._graphs:
-            self._graphs.run((layer, rows), partial(self._compute, layer, rows))
+            self._graphs[layer].run(rows, partial(self._compute, layer, rows))
         else:
             self._compute(layer, rows)
         if self._stream:
             torch.cuda.current_stream().synchronize()
 
     def _compute(self, layer: int, rows: int) -> None:
-        self._arrived.copy_(self._inbox, non_blocking=True)
-        x = self._kernels.operand(self._request[0].view(torch.float32).view(STEP_ROWS, -1)[:rows])
-        out = self._kernels.moe(x, self._weights[layer])
+        x = self._request[-1].view(torch.float32).view(STEP_ROWS, -1)
+        end = len(self._inbox) - x[rows:].numel()
+        self._arrived[:end].copy_(self._inbox[:end], non_blocking=True)
+        out = self._kernels.moe(self._kernels.operand(x[:rows]), self._weights[layer])
         self._outbox[:rows].copy_(out, non_blocking=self._stream is not None)
 
     def _impose(
@@ -133,21 +135,22 @@ class Helper:
     ) -> Tensor:
         """Put the stage's routing in the place of the kernels' own, whose router is a stand-in."""
         assert work
-        _, theirs, shares, places = self._request
+        places, theirs, shares, _ = self._request
         work.chosen.copy_(theirs[: len(work.chosen)])
         work.shares.copy_(shares[: len(work.shares)].view(torch.float32))
         return places
 
-    def _warm_up(self) -> None:
+    def _warm_up(self, layers: set[int]) -> None:
         def run_all() -> None:
-            for layer in set(self._alike):
+            for layer in layers:
                 for rows in range(1, STEP_ROWS + 1):
                     self._run(layer, rows)
 
         self._kernels.compile(run_all, lambda *_: None)
         run_all()
         if self._kernels.graphs:
-            self._graphs = Graphs(self._kernels.device)
+            # Apart, so that none is evicted: no capture may run beside another stage's replays.
+            self._graphs = {layer: Graphs(self._kernels.device) for layer in layers}
             run_all()
 
     @torch.inference_mode()

@@ -24,6 +24,7 @@ class HelperActor(DeviceActor):
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         super().__init__(environment, ())
+        self._cache_flags = "--expert-cache-device1"
         self._helpers: list[Helper] = []
         self._account: dict[str, str | None] = {}
         self._failure: StrataError | None = None

@@ -35,6 +35,7 @@ class _CachedLayer(Struct):
     hits: int
     fetches: int
     cpu_misses: int
+    helper_hits: int = 0
 
 
 class ExpertCache(Struct):

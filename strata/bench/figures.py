@@ -97,7 +97,9 @@ def hit_rate(before: Sequence[Stage], after: Sequence[Stage]) -> float | None:
     def count(stages: Sequence[Stage]) -> tuple[int, int]:
         layers = [layer for s in stages if s.expert_cache for layer in s.expert_cache.layers]
         hits = sum(layer.hits for layer in layers)
-        return hits, hits + sum(layer.fetches + layer.cpu_misses for layer in layers)
+        return hits, hits + sum(
+            each.fetches + each.helper_hits + each.cpu_misses for each in layers
+        )
 
     hits, uses = map(sub, count(after), count(before))
     return hits / uses if uses else None

@@ -49,6 +49,19 @@ class Cache(NamedTuple):
     experts: int  # in all of the stage's layers
     pinned_bytes: int  # of all those
     absent_bytes: int  # of those without a slot
+    sizes: tuple[int, ...]  # of one expert in each layer
+
+
+class HelperPlan(NamedTuple):
+    device_model: str
+    slots: int
+    arena_bytes: list[int]  # for each stage; 0 for one that it does not serve
+    parts: dict[str, int]  # its bytes, by use
+    context_bytes: int
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.parts.values())
 
 
 def experts_of(checkpoint: Checkpoint, block: Checkpoint | None) -> Experts:
@@ -70,16 +83,16 @@ def size_cache(
     """Return None if all experts stay on the device. The room is at least their floor."""
     sizes, count = experts.sizes, experts.count
     courier, least, pinned = courier_bytes(sizes, count), least_bytes(sizes, count), sum(sizes)
-    wanted = count * pinned if asked_slots is None else max(least, _dealt_bytes(sizes, asked_slots))
+    wanted = count * pinned if asked_slots is None else max(least, dealt_bytes(sizes, asked_slots))
     holds_all = wanted >= count * pinned and room_bytes >= experts.total_bytes
     if holds_all or room_bytes < least + courier:
         return None
     nbytes = max(least, min(wanted, room_bytes - courier - margin_bytes))
     arena = Arena(sizes, count, nbytes)
     absent = sum((count - len(own)) * size for own, size in zip(arena.places, sizes, strict=True))
-    return Cache(nbytes, courier, arena.slots, count * len(sizes), count * pinned, absent)
+    return Cache(nbytes, courier, arena.slots, count * len(sizes), count * pinned, absent, sizes)
 
 
-def _dealt_bytes(sizes: Sequence[int], slots: int) -> int:
+def dealt_bytes(sizes: Sequence[int], slots: int) -> int:
     rounds, rest = divmod(slots, len(sizes))
     return rounds * sum(sizes) + sum(sizes[:rest])

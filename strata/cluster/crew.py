@@ -6,7 +6,10 @@ import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
+from msgspec.structs import replace
+
 from stages.actor import StageActor
+from stages.experts.helper_actor import HelperActor
 from stages.gate import Gate, new_key
 from stages.link import Route
 from stages.messages import StagePlan
@@ -14,7 +17,8 @@ from stages.probe import Hardware
 from strata.cluster import devices
 from strata.cluster.actors import Actor, gather, kill
 from strata.cluster.client import DriverClient
-from strata.cluster.errors import DroppedCallError
+from strata.cluster.errors import DroppedCallError, EngineError
+from strata.cluster.fitter import RUNTIME_BYTES
 from strata.cluster.model_files import localize, origin_of
 from strata.cluster.nodes import Lease, Node, Ray, free_port
 from strata.cluster.plan import Plan
@@ -28,9 +32,12 @@ class Crew:
     """The launcher calls `greet`, has the devices opened, and then calls `load` and `run`.
 
     `names` are the stages' devices, and `threads` the most that a stage of each node may use.
+    `helper` is the helper's device, on the launcher's node.
     """
 
-    def __init__(self, ray: Ray, lease: Lease, names: Sequence[str], threads: list[int]) -> None:
+    def __init__(
+        self, ray: Ray, lease: Lease, names: Sequence[str], threads: list[int], helper: str | None
+    ) -> None:
         self.ray, self._names, self._threads = ray, names, threads
         self.placements = _place(lease, names, threads)
         self.nodes = [lease.nodes[node] for node in lease.stage_nodes]  # of each stage
@@ -49,7 +56,13 @@ class Crew:
             for index, (placement, node, number, options) in enumerate(seats)
         ]
         self.driver = Actor("the driver", lease.home.logs, DriverActor, **lease.options[0])
-        self.actors = [self.driver, *self.stages]
+        self.helper: Actor | None = None
+        self._helper_name = helper
+        if helper:  # it reserves nothing, which the private Ray allows
+            (self._helper_placement,) = devices.place_stages([helper], [], 1)
+            own = ray.environment(self._helper_placement, 1)
+            title = f"the helper ({helper})"
+            self.helper = Actor(title, lease.home.logs, HelperActor, own, num_cpus=0)
         self.whereabouts: list[dict[str, str | None]] = []  # of each stage, once it runs
         # Names of its own, so that nothing sent to an earlier crew reaches this one.
         self._folder, self._prefix = lease.home.folder, f"link{next(_serials)}-"
@@ -59,28 +72,44 @@ class Crew:
         )
         self.client = DriverClient(self._inbound[0], self._outputs)
 
+    @property
+    def actors(self) -> list[Actor]:
+        return [self.driver, *self.stages, *filter(None, [self.helper])]
+
+    @property
+    def seats(self) -> list[tuple[Actor, devices.Placement]]:
+        """The actors that have a device: the stages, and then any helper."""
+        stages = list(zip(self.stages, self.placements, strict=True))
+        return [*stages, (self.helper, self._helper_placement)] if self.helper else stages
+
     def successor(self, on_wait: Callable[[], None]) -> Crew:
-        return Crew(self.ray, self.ray.lease(on_wait), self._names, self._threads)
+        lease = self.ray.lease(on_wait)
+        return Crew(self.ray, lease, self._names, self._threads, self._helper_name)
 
     def greet(self, on_wait: Callable[[], None] = lambda: None) -> None:
         """Wait for the processes, and learn which they are."""
         accounts = gather([actor.call("describe") for actor in self.actors], on_wait)
-        for actor, node, account in zip(self.actors, self._ring_nodes, accounts, strict=True):
+        nodes = [*self._ring_nodes, self._ring_nodes[0]]  # the last is for a helper
+        for actor, node, account in zip(self.actors, nodes, accounts, strict=False):
             actor.identify(account["pid"])
             node.sweep_at_exit([account["pid"]])
 
     def open(self, on_wait: Callable[[], None] = lambda: None) -> list[Hardware]:
-        pairs = zip(self.stages, self.placements, strict=True)
-        return gather([stage.call("open", own.device) for stage, own in pairs], on_wait)
+        return gather([actor.call("open", own.device) for actor, own in self.seats], on_wait)
 
     def load(self, plans: Sequence[StagePlan], plan: Plan, on_wait: Callable[[], None]) -> None:
-        own = dict(enumerate(plans))
+        def watch_helper() -> None:
+            if self.client.failure:  # or the stages would wait minutes for their experts
+                raise EngineError(self.client.failure)
+            on_wait()
+
+        own = dict(enumerate(self._load_helper(plans, plan, on_wait)))
         if far := [index for index, node in enumerate(self.nodes) if node.keeper]:
             origin = origin_of(str(plan.config.settings.model), plans[0])
             calls = [self.nodes[index].run(localize, plans[index], origin) for index in far]
             own.update(zip(far, gather(calls, on_wait), strict=True))
         orders = zip(self.stages, own.values(), plan.allowed_bytes, strict=True)
-        gather([stage.call("load", *order) for stage, *order in orders], on_wait)
+        gather([stage.call("load", *order) for stage, *order in orders], watch_helper)
 
     def run(self, plan: Plan, on_wait: Callable[[], None] = lambda: None) -> None:
         """Join the actors in a ring and start their loops, which end only if something fails."""
@@ -105,6 +134,31 @@ class Crew:
         self.ray.release(on_wait)
         for link in self._folder.glob(f"{self._prefix}*"):
             link.unlink()
+
+    def _load_helper(
+        self, plans: Sequence[StagePlan], plan: Plan, on_wait: Callable[[], None]
+    ) -> Sequence[StagePlan]:
+        """Start it, or end one that the plan has no use for. Return the plans, with their desks."""
+        if not (self.helper and plan.helper):
+            kill(self.actors[len(self._ring_nodes) :], on_wait)
+            self.helper = self._helper_name = None
+            return plans
+        served = {
+            index: replace(own, experts=replace(own.experts, helper_desk=self._desk(index)))
+            for index, own in enumerate(plans)
+            if own.experts and own.experts.helper_bytes
+        }
+        order = (
+            [*served.values()],
+            self._helper_placement.device,
+            plan.helper.nbytes - RUNTIME_BYTES,
+        )
+        gather([self.helper.call("load", *order)], on_wait)
+        self.helper.call("run").add_done_callback(self._on_loop_ended)
+        return [served.get(index, own) for index, own in enumerate(plans)]
+
+    def _desk(self, stage: int) -> str:
+        return f"{self._folder}/{self._prefix}desk{stage}"
 
     def _addresses(self, on_wait: Callable[[], None]) -> list[str | Gate]:
         """Return where each actor receives: at a gate, if the one before it is on another node."""

@@ -85,14 +85,14 @@ def survey_cores() -> tuple[list[Core], int]:
     return cores, usable_cores(cores)
 
 
-def require_cards(devices: Sequence[str]) -> int:
+def require_cards(devices: Sequence[str], flag: str = "devices") -> int:
     """Return how many of this machine's cards are named. All must be there."""
     cards = {card for name in devices if (card := card_number(name)) is not None}
     if cards and max(cards) >= (present := count_cards()):
         variable, maker = _visibility_variable(os.environ), "AMD" if _hip_library() else "NVIDIA"
         within = f" with {variable}={os.environ[variable]}" if variable in os.environ else ""
         raise DeviceError(
-            f"--devices names cuda:{max(cards)}, but {present} {maker} GPU(s) can be used{within}"
+            f"--{flag} names cuda:{max(cards)}, but {present} {maker} GPU(s) can be used{within}"
         )
     return len(cards)
 

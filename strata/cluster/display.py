@@ -15,6 +15,7 @@ from stages.probe import Memory
 from strata.cluster.fitter import format_bytes
 from strata.cluster.plan import Plan
 from strata.cluster.ram import RamBytes, home_of, pooled
+from strata.settings.kinds import as_text
 from strata.settings.report import print_line
 
 _LINE_SECONDS = 5
@@ -68,6 +69,7 @@ def describe_plan(plan: Plan) -> dict[str, Any]:
     """Return where the memory goes, as JSON."""
     return {
         "stages": [_describe_stage(plan, index) for index in range(len(plan.layers))],
+        "helper": _describe_helper(plan),
         "capacity": asdict(plan.capacity),
         "ram": describe_ram(plan, pooled(plan.rams), plan.ram_bytes),
     }
@@ -94,6 +96,18 @@ def _describe_stage(plan: Plan, index: int) -> dict[str, Any]:
     }
 
 
+def _describe_helper(plan: Plan) -> dict[str, Any] | None:
+    if not (helper := plan.helper):
+        return None
+    return {
+        "device": plan.config.settings.helper_device,
+        "device_model": helper.device_model,
+        "stages": [stage for stage, nbytes in enumerate(helper.arena_bytes) if nbytes],
+        "slots": helper.slots,
+        "bytes": helper.parts | {"cuda_context": helper.context_bytes},
+    }
+
+
 def _list_bytes(parts: Mapping[str, int]) -> str:
     return ", ".join(f"{use.replace('_', ' ')} {format_bytes(n)}" for use, n in parts.items())
 
@@ -115,6 +129,17 @@ def print_stage(console: Console, stage: Mapping[str, Any], capacity: Mapping[st
         f"stage {index} on {stage['device']} ({stage['device_model']}): layers {first}-{last}"
         f"{kernels}; {_list_bytes(stage['bytes'])}; {room}",
     )
+
+
+def print_helper(console: Console, helper: Mapping[str, Any] | None) -> None:
+    if helper:
+        kernels = f", {helper['kernels']} kernels" if "kernels" in helper else ""
+        print_line(
+            console,
+            f"helper on {helper['device']} ({helper['device_model']}): "
+            f"for stage {as_text(helper['stages'])}{kernels}; {_list_bytes(helper['bytes'])}; "
+            f"expert slots {helper['slots']:,}",
+        )
 
 
 def print_ram(console: Console, ram: Mapping[str, Any], where: str = "") -> None:

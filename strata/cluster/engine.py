@@ -19,9 +19,17 @@ from stages.weights.vision_spec import VisionSpec
 from strata.cluster import devices
 from strata.cluster.actors import gather
 from strata.cluster.crew import Crew
-from strata.cluster.display import LoadingBars, describe_plan, describe_ram, print_ram, print_stage
+from strata.cluster.display import (
+    LoadingBars,
+    describe_plan,
+    describe_ram,
+    print_helper,
+    print_ram,
+    print_stage,
+)
 from strata.cluster.expert_settings import expert_plans, settle_loaded, settle_profile
 from strata.cluster.fitter import Device
+from strata.cluster.helper_plan import plan_helper
 from strata.cluster.mtp import find_mtp
 from strata.cluster.nodes import Lease
 from strata.cluster.plan import Plan, make_plan
@@ -45,6 +53,7 @@ class Engine:
     _capacity: Capacity
     _supervisor: Supervisor
     _facts: Sequence[dict[str, Any]]  # what is known of each stage, even a lost one
+    _helper_facts: dict[str, Any] | None
 
     @property
     def failure(self) -> str | None:
@@ -59,10 +68,11 @@ class Engine:
         crew, restarts = self._supervisor.crew, self._supervisor.restarts
         accounts = (actor.describe(_DESCRIBE_SECONDS) for actor in crew.actors)
         driver, *stages = await asyncio.gather(*accounts)
+        helper = self._helper_facts and self._helper_facts | stages.pop()
         parts = zip(self._facts, crew.whereabouts, stages, strict=True)
         merged = [facts | where | stage for facts, where, stage in parts]
-        capacity = asdict(self._capacity)
-        return {"stages": merged, "driver": driver, "capacity": capacity, "restarts": restarts}
+        actors = {"stages": merged, "driver": driver, "helper": helper}
+        return actors | {"capacity": asdict(self._capacity), "restarts": restarts}
 
     async def activity(self, run: str, after: int) -> Activity | None:
         """Return the driver's slots and latest windows; None if it does not answer."""
@@ -90,10 +100,12 @@ def start_engine(
         lease = ray.lease(lambda: None)
         cores = [node.usable_cores for node in lease.nodes]
         config, threads = starting_threads(config, lease.stage_nodes, cores)
-        crew = Crew(ray, lease, config.settings.devices, threads)
+        crew = Crew(ray, lease, config.settings.devices, threads, config.settings.helper_device)
         stack.callback(crew.client.close)
         crew.greet()
-        plan = make_plan(checkpoint, block, config, *_measure(crew, lease), tower)
+        found, rams = _measure(crew, lease)
+        helper = found.pop() if crew.helper else None
+        plan = plan_helper(make_plan(checkpoint, block, config, found, rams, tower), helper)
         plan = settle_profile(settle_threads(plan, cores), checkpoint)
         on_settled(plan.config)
         _print_nodes(console, plan, lease)
@@ -101,20 +113,21 @@ def start_engine(
         _load(crew, plans, plan, console)
         accounts = gather([stage.call("describe") for stage in crew.stages])
         facts = _introduce(accounts, crew.placements, plan, console)
+        helper_facts = _introduce_helper(crew, plan, console)
         config = settle_loaded(plan.config, accounts)
         on_settled(config)
         with _supervise(crew, plans, plan, accounts, console) as supervisor:
             vision = plan.vision.spec if plan.vision else None
-            yield Engine(config, vision, plan.capacity, supervisor, facts)
+            yield Engine(config, vision, plan.capacity, supervisor, facts, helper_facts)
 
 
 def _measure(crew: Crew, lease: Lease) -> tuple[list[Device], list[Memory]]:
-    """Also return each node's RAM."""
-    hardware, pairs = crew.open(), zip(crew.stages, crew.placements, strict=True)
+    """Return the stages' devices and then any helper's, and each node's RAM."""
+    hardware, nodes = crew.open(), [*lease.stage_nodes, 0]
     # Only now has every stage on a shared card taken the memory for its context.
-    memory = gather([stage.call("memory", placement.device) for stage, placement in pairs])
-    names = [placement.memory_name for placement in crew.placements]
-    found = [Device(*each) for each in zip(names, hardware, memory, lease.stage_nodes, strict=True)]
+    memory = gather([actor.call("memory", placement.device) for actor, placement in crew.seats])
+    names = [placement.memory_name for _, placement in crew.seats]
+    found = [Device(*each) for each in zip(names, hardware, memory, nodes, strict=False)]
     return found, gather([node.run(host_memory) for node in lease.nodes])
 
 
@@ -190,6 +203,16 @@ def _introduce(
             }
         )
     return facts
+
+
+def _introduce_helper(crew: Crew, plan: Plan, console: Console) -> dict[str, Any] | None:
+    if not crew.helper:
+        return None
+    planned, (account,) = describe_plan(plan)["helper"], gather([crew.helper.call("describe")])
+    print_helper(console, planned | account)
+    if account["notice"]:
+        print_line(console, f"the helper: {account['notice']}", "yellow")
+    return planned
 
 
 def _supervise(

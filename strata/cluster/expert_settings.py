@@ -51,6 +51,7 @@ def expert_plans(plan: Plan) -> list[ExpertPlan | None]:
             adapt_every=given(settings.adapt_every, stage),
             adapt_async=settings.adapt_async != 0,
             profile_folder=folder and str(_absolute(folder)),
+            helper_bytes=plan.helper.arena_bytes[stage] if plan.helper else 0,
         )
 
     return [plan_for(n, c.arena_bytes) if c else None for n, c in enumerate(plan.caches)]
@@ -68,8 +69,8 @@ def settle_loaded(config: Config, accounts: Sequence[Mapping[str, Any]]) -> Conf
     links, cpus = (_in_gb(each(f"{route}_bytes_per_second")) for route in ("link", "cpu"))
     reason = None
     if config.requests["pcie-frac"].value != AUTO:
-        is_portable = any(a["expert_cache"] and a["kernels"] == "portable" for a in accounts)
-        reason = PORTABLE if is_portable else UNPINNED
+        portable = (a["expert_cache"] for a in accounts if a["kernels"] == "portable")
+        reason = PORTABLE if any(cache and cache["pcie_share"] for cache in portable) else UNPINNED
     elif any(cpus):
         reason = f"by GB/s of {as_text(links)} over PCIe and {as_text(cpus)} on the CPU threads"
     # The share comes first, because from here on the rules take it as final.

@@ -15,9 +15,10 @@ from stages.probe import Hardware, Memory, host_memory
 from stages.weights.checkpoint import Checkpoint
 from stages.weights.vision import VisionCheckpoint
 from strata.cluster import devices
-from strata.cluster.display import describe_plan, print_ram, print_stage
+from strata.cluster.display import describe_plan, print_helper, print_ram, print_stage
 from strata.cluster.expert_settings import settle_profile
 from strata.cluster.fitter import MIB, Device
+from strata.cluster.helper_plan import plan_helper, seat_helper
 from strata.cluster.plan import Plan, make_plan
 from strata.cluster.threads import settle_threads, starting_threads
 from strata.cluster.venue import cluster_address
@@ -59,6 +60,7 @@ class Forecast:
         report(self.plan.config)
         for stage in body["stages"]:
             print_stage(console, stage, body["capacity"])
+        print_helper(console, body["helper"])
         print_ram(console, body["ram"])
 
 
@@ -70,16 +72,19 @@ def make_forecast(
         raise DeviceError("the stages run on a cluster, whose nodes are measured at the start")
     config = config.settle("nodes", 1)
     cards = [] if set(settings.devices) == {"cpu"} else listed_cards()
-    names = _device_names(settings, len(cards))[: checkpoint.spec.layers]
+    config = seat_helper(config, len(cards))
+    names = _device_names(config.settings, len(cards))[: checkpoint.spec.layers]
     cores = [devices.usable_cores(devices.host_cores())]
     config, _ = starting_threads(config.settle("devices", names), [0] * len(names), cores)
     assumed, guessed = ["the RAM that is available now"], []
-    for name in names:
+    helper = config.settings.helper_device
+    seats = [*names, helper] if helper else names
+    for name in seats:
         if name == "cpu":
             guessed.append(Device(name, _CPU, ram))
             continue
-        card, assumption = _card_for(name, names.count(name), cards, settings)
-        free_mib = max(0, card.free_mib - names.count(name) * CONTEXT_MIB)
+        card, assumption = _card_for(name, seats.count(name), cards, settings)
+        free_mib = max(0, card.free_mib - seats.count(name) * CONTEXT_MIB)
         memory = Memory(free_mib * MIB, card.total_mib * MIB, CONTEXT_MIB * MIB)
         guessed.append(Device(name, Hardware(card.name, _GPU_BYTES_PER_SECOND), memory))
         assumed.append(assumption)
@@ -89,7 +94,8 @@ def make_forecast(
         assumed.append("no MTP block, though the model's repository may have one")
     if settings.vision != "off" and not tower:
         assumed.append("no vision tower, though the model's repository may have one")
-    plan = settle_threads(make_plan(checkpoint, block, config, guessed, [ram], tower), cores)
+    plan = make_plan(checkpoint, block, config, guessed[: len(names)], [ram], tower)
+    plan = settle_threads(plan_helper(plan, guessed[-1] if helper else None), cores)
     return Forecast(settle_profile(plan, checkpoint), list(dict.fromkeys(assumed)), known_changes)
 
 

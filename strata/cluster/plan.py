@@ -15,7 +15,7 @@ from stages.weights.checkpoint import Checkpoint
 from stages.weights.vision import VisionCheckpoint
 from strata.cluster import sizing
 from strata.cluster import split as splits
-from strata.cluster.caches import Cache
+from strata.cluster.caches import Cache, HelperPlan
 from strata.cluster.fitter import (
     RUNTIME_BYTES,
     Device,
@@ -56,6 +56,7 @@ class Plan:
     rams: Sequence[Memory]  # of each node
     node_bytes: list[RamBytes]
     vision: VisionCheckpoint | None = None  # that is to be loaded
+    helper: HelperPlan | None = None
 
     @property
     def ram_bytes(self) -> RamBytes:

@@ -11,6 +11,7 @@ from strata.settings.kinds import by_stage
 
 _GPU_STAGE_THREADS = 8  # without an expert cache they only read the model's file and n-gram rows
 _SPINNING_CORES = 4  # for the stages' own threads, the driver and the front end
+_HELPED_CORES = 2  # for a stage's relay, and its thread in the helper
 
 
 def _auto_threads(devices: Sequence[str], cores: int, *, caches: bool) -> int:
@@ -48,8 +49,9 @@ def settle_threads(plan: Plan, cores: Sequence[int]) -> Plan:
     names, nodes = plan.config.settings.devices, [device.node for device in plan.devices]
     if plan.config.settings.pool_workers != "auto":
         return plan
+    taken = _HELPED_CORES * sum(map(bool, plan.helper.arena_bytes)) if plan.helper else 0
     threads = [
-        _auto_threads(on_node(names, nodes, node), cores[node], caches=bool(cache))
+        _auto_threads(on_node(names, nodes, node), cores[node] - taken, caches=bool(cache))
         for node, cache in zip(nodes, plan.caches, strict=True)
     ]
     return replace(plan, config=plan.config.settle("pool-workers", by_stage(threads)))

@@ -32,7 +32,7 @@ def window_limit_seconds(plan: StagePlan, portable: bool) -> int:
 
 
 class Watch:
-    """`actors` are the driver and then the stages, and `limits_seconds` are the stages'."""
+    """`actors` are the driver, the stages and any helper. `limits_seconds` are the stages'."""
 
     def __init__(self, actors: Sequence[Watched], limits_seconds: Sequence[int]) -> None:
         self._actors, self._limits_seconds = actors, [FAST_WINDOW_SECONDS, *limits_seconds]
@@ -70,7 +70,8 @@ class Watch:
         return cause
 
     def _check_progress(self) -> str | None:
-        (sent, has_work), *finished = (pulse.result() for pulse in self._pulses)
+        in_ring = self._pulses[: len(self._limits_seconds)]
+        (sent, has_work), *finished = (pulse.result() for pulse in in_ring)
         if [sent, *finished] != self._windows or not has_work:
             self._windows, self._stuck_seconds = [sent, *finished], 0.0
         # The first stage that lags holds the others up. If none does, the driver does.

@@ -38,7 +38,7 @@ _STAGE = {
     "windows": "Windows finished",
     "rows": "Rows in those windows",
 }
-_EXPERT_ROUTES = {"hit": "hits", "fetch": "fetches", "cpu": "cpu_misses"}
+_EXPERT_ROUTES = {"hit": "hits", "fetch": "fetches", "helper": "helper_hits", "cpu": "cpu_misses"}
 
 
 @dataclass(frozen=True)

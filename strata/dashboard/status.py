@@ -18,10 +18,11 @@ class CachedLayer(Struct, frozen=True):
     hits: int
     fetches: int
     cpu_misses: int
+    helper_hits: int = 0
 
     @property
     def uses(self) -> int:
-        return self.hits + self.fetches + self.cpu_misses
+        return self.hits + self.fetches + self.helper_hits + self.cpu_misses
 
 
 class ExpertCache(Struct, frozen=True, kw_only=True):

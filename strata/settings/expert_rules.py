@@ -13,6 +13,7 @@ CACHE_FLAGS_OFF = {
     "adapt-every": None,
     "adapt-async": None,
     "expert-profile": None,
+    "expert-cache-device1": 0,
 }
 PORTABLE = "not possible on the portable kernels, which fetch every miss"
 UNPINNED = "not possible with experts that are not pinned, whose misses the CPU computes"
@@ -55,6 +56,19 @@ def fit_share_to_mode(draft: Draft) -> None:
         draft.settle("pcie-frac", 0.0, None if is_auto else UNPINNED)
 
 
+def fit_helper(draft: Draft) -> None:
+    """A helper GPU needs --pcie-frac below 1. Its other flags are without effect with no helper."""
+    if draft["dtype"] == "float32":
+        reason = "not possible under --dtype float32, since the CPU threads beside a helper round"
+        draft.drop("expert-cache-device1", 0, reason)
+    elif draft["pcie-frac"] == 1:
+        draft.drop("expert-cache-device1", 0, "without effect when the stages fetch every miss")
+    if not draft["expert-cache-device1"]:
+        reason = "without effect with no helper"
+        draft.drop("remote-expert-opt", False, reason)
+        draft.settle("helper-device", None, reason if draft.given("helper-device") else None)
+
+
 def fit_link_rates(draft: Draft) -> None:
     """--pcie-rate has one value, or one a stage. It only bears on --pcie-frac auto."""
     rates = draft["pcie-rate"]
@@ -77,4 +91,11 @@ def fit_adaptation(draft: Draft) -> None:
         draft.settle("adapt-async", 1, reason)
 
 
-RULES = (drop_cache_flags, choose_low_ram_mode, fit_share_to_mode, fit_link_rates, fit_adaptation)
+RULES = (
+    drop_cache_flags,
+    choose_low_ram_mode,
+    fit_share_to_mode,
+    fit_helper,
+    fit_link_rates,
+    fit_adaptation,
+)

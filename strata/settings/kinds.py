@@ -241,6 +241,19 @@ class Devices(Kind):
         return {"type": ["string", "integer", "array"], "items": {"type": ["string", "integer"]}}
 
 
+class Gpu(Devices):
+    metavar = "GPU"
+    range = "a GPU's number, cuda:N, auto"
+
+    def parse(self, text: str) -> str:
+        if not re.fullmatch(r"auto|(?:cuda:)?\d{1,4}", text.lower()):
+            raise ValueError("auto or one GPU, such as 1 or cuda:1")
+        return AUTO if text.lower() == AUTO else self._device(text.lower())
+
+    def schema(self) -> dict[str, Any]:
+        return {"type": ["string", "integer"]}
+
+
 class Split(Kind):
     metavar = "LIST"
     range = "rising from 1, auto"

@@ -13,7 +13,7 @@ from typing import Any
 
 from strata.settings.files import JSON_KEYS
 from strata.settings.kinds import Switch, as_text
-from strata.settings.rules import LACKING, RULES
+from strata.settings.rules import RULES
 from strata.settings.sources import CPP_VARIABLES
 from strata.settings.table import FLAGS, SPELLINGS, Flag
 
@@ -28,16 +28,13 @@ def usage(flag: Flag) -> str:
     return f"{', '.join(names)} {value}"
 
 
-def help_sections() -> dict[str, list[tuple[str, str]]]:
-    """For each heading of --help, the flags' usages and descriptions."""
-    rows = {}
-    for name, flag in FLAGS.items():
+def help_rows() -> list[tuple[str, str]]:
+    """The flags' usages and descriptions."""
+    rows = []
+    for flag in FLAGS.values():
         span = f"{flag.kind.range}; " if flag.kind.range else ""
-        rows[name] = (usage(flag), f"{flag.help} [{span}default: {as_text(flag.default)}]")
-    return {
-        "Settings": [row for name, row in rows.items() if name not in LACKING],
-        "Accepted, but switched off in this version": [rows[name] for name in LACKING],
-    }
+        rows.append((usage(flag), f"{flag.help} [{span}default: {as_text(flag.default)}]"))
+    return rows
 
 
 def schema() -> dict[str, Any]:
@@ -60,13 +57,11 @@ def schema() -> dict[str, Any]:
 def refresh(page: str) -> str:
     """A page with each of its marked parts written anew."""
     columns = ("Flag", "Meaning", "Range", "Default")
-    working = [_cells(flag) for name, flag in FLAGS.items() if name not in LACKING]
-    lacking = [(*_cells(FLAGS[name]), feature) for name, feature in LACKING.items()]
+    working = [_cells(flag) for flag in FLAGS.values()]
     keys = [(f"`{key}`", f"`--{name}`") for key, name in JSON_KEYS.items()]
     variables = [(f"`{name}`", status) for name, status in CPP_VARIABLES.items()]
     parts = {
         "working": _table(columns, working),
-        "lacking": _table((*columns, "This version lacks"), lacking),
         "rules": "\n".join(f"- {line}" for line in RULE_LINES),
         "json_keys": _table(("Key", "Stands for"), keys),
         "variables": _table(("Variable", "Here"), variables),

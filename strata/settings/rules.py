@@ -12,25 +12,12 @@ from strata.settings.errors import SettingsError
 from strata.settings.kinds import AUTO, as_text
 from strata.settings.table import FLAGS
 
-# Settings that are held at their default, which is their off value, and the feature they wait for.
-LACKING = {
-    "expert-cache-device1": "helper GPUs",
-    "remote-expert-opt": "helper GPUs",
-}
-
 
 def clamp_to_ranges(draft: Draft) -> None:
     """A number outside its range is moved to the nearest end. --spec 1 holds no draft, so is 0."""
     for name, flag in FLAGS.items():
         if draft[name] is not None:
             draft.settle(name, *flag.kind.clamp(draft[name]))
-
-
-def switch_off_lacking(draft: Draft) -> None:
-    """A setting whose feature this version lacks is switched off."""
-    for name, feature in LACKING.items():
-        status = "without effect with no helper" if name == "remote-expert-opt" else "not available"
-        draft.adjust(name, FLAGS[name].default, f"{status} (this version lacks {feature})")
 
 
 def choose_precision(draft: Draft) -> None:
@@ -130,7 +117,6 @@ def is_loopback(host: str) -> bool:
 
 RULES: tuple[Callable[[Draft], None], ...] = (
     clamp_to_ranges,
-    switch_off_lacking,
     choose_precision,
     match_split_to_devices,
     match_stages_to_layers,

@@ -13,6 +13,7 @@ from strata.settings.kinds import (
     Devices,
     EachStage,
     Folder,
+    Gpu,
     Kind,
     Number,
     Numbers,
@@ -288,10 +289,24 @@ class Settings(Struct, frozen=True, kw_only=True):
         ),
     ] = AUTO
     expert_cache_device1: Annotated[
-        int | Auto, Flag(Whole(0, auto=True), "Experts held by a helper GPU that runs no layers.")
+        int | Auto,
+        Flag(
+            Whole(0, auto=True),
+            "Experts held by a helper GPU that runs no layers, for all stages together. "
+            "0: no helper. auto: as many as fit.",
+        ),
     ] = 0
+    helper_device: Annotated[
+        str | None,
+        Flag(Gpu(), "The helper's GPU, which may be a stage's too. auto: the last one to spare."),
+    ] = AUTO
     remote_expert_opt: Annotated[
-        bool, Flag(Switch(), "The helper holds no duplicates, adapts and returns one sum a token.")
+        bool,
+        Flag(
+            Switch(),
+            "The helper holds no duplicates, adapts and returns one sum a token. "
+            "Always on with a helper.",
+        ),
     ] = False
 
     vision: Annotated[

@@ -12,7 +12,7 @@ const HEAT = [[250, 214, 80], [240, 130, 70], [190, 72, 122], [104, 62, 160], [4
 const panel = $("#experts");
 let caches = new Map(); // by stage: the latest counts of its layers, and the columns
 
-const usesOf = (counts) => counts.hits + counts.fetches + counts.cpu_misses;
+const usesOf = (counts) => counts.hits + counts.fetches + counts.helper_hits + counts.cpu_misses;
 
 function heat(hitRate) {
   const place = Math.max(0, (hitRate - LOWEST) / (1 - LOWEST)) * (HEAT.length - 1);
@@ -24,6 +24,7 @@ function heat(hitRate) {
 const since = (before) => (now, row) => ({
   hits: now.hits - before[row].hits,
   fetches: now.fetches - before[row].fetches,
+  helper_hits: now.helper_hits - before[row].helper_hits,
   cpu_misses: now.cpu_misses - before[row].cpu_misses,
 });
 
@@ -40,7 +41,8 @@ export function hearExperts({ stages }, isNew) {
 function caption(index, { layers, slots, home, columns }) {
   const share = (rows, name) => percent(sum(rows, (row) => row[name]) / sum(rows, usesOf), 1);
   const lately = columns.length ? ` (${share(columns.slice(-5).flat(), "hits")} lately)` : "";
-  const misses = `${share(layers, "fetches")} fetched, ${share(layers, "cpu_misses")} on the CPU`;
+  const helped = layers.some((row) => row.helper_hits) ? `${share(layers, "helper_hits")} on the helper, ` : "";
+  const misses = `${share(layers, "fetches")} fetched, ${helped}${share(layers, "cpu_misses")} on the CPU`;
   const rest = `${misses} · ${plural(slots, "slot")} · ${home}`;
   return [el("b", {}, `Stage ${index}: ${share(layers, "hits")} hits`), lately, el("br"), rest];
 }
@@ -74,6 +76,7 @@ function drawMap({ canvas, layers, columns }) {
       `Layer ${layers[index].layer}, ${plural(layers[index].slots, "slot")}`,
       `${percent(counts.hits / usesOf(counts), 1)} of ${plural(usesOf(counts), "use")} hit`,
       `${number(counts.fetches)} fetched, ${number(counts.cpu_misses)} on the CPU`,
+      ...(counts.helper_hits ? [`${number(counts.helper_hits)} on the helper`] : []),
     ];
   });
 }

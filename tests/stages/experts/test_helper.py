@@ -11,11 +11,18 @@ import torch
 from msgspec.structs import replace
 
 from stages.errors import DeviceError
+from stages.experts.arena import Arena, expert_offsets
 from stages.experts.helper import Helper
+from stages.experts.host import mapped_experts
+from stages.kernels.choose import choose_kernels
+from stages.kernels.operands import LAYER, ROWS, MlpWeights
 from stages.kernels.reference import Kernels
+from stages.messages import Capacity, ExpertPlan, StagePlan
 from stages.runner import Runner
+from stages.weights.checkpoint import open_checkpoint
 from tests.stages.experts.test_cache import replies
 from tests.support.pipeline import Pipeline
+from tests.support.trained import GGUF_FILES
 
 KERNELS = Kernels(torch.device("cpu"), exact=True)
 ROOM = {"slots": 2, "drafts": 2, "context": 128, "kernels": KERNELS}
@@ -95,3 +102,34 @@ def test_a_silent_helper_is_an_error(helped, monkeypatch):
     monkeypatch.setattr("stages.experts.relay._LAYER_SECONDS", 0.01)
     with pytest.raises(DeviceError, match="the helper GPU stopped loading"):
         pipeline.runners[0]._model.expert_cache._relay.start()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@torch.inference_mode()
+def test_a_helper_answers_for_the_experts_that_it_was_sent(shared, tmp_path, device):
+    model, file = GGUF_FILES[3]  # each layer has other formats
+    path, random = shared / "test-models" / model / "gguf" / file, np.random.default_rng(0)
+    checkpoint, kernels = open_checkpoint(path), KERNELS
+    if device != "cpu":
+        kernels, _ = choose_kernels(torch.device(device), checkpoint.spec, exact=False, threads=1)
+    sizes = [expert_offsets(checkpoint, layer)[-1] for layer in range(2)]
+    arena = Arena(sizes, checkpoint.spec.moe.experts, 3 * sum(sizes))
+    experts = ExpertPlan(cache_bytes=0, helper_bytes=arena.nbytes, helper_desk=str(tmp_path / "d"))
+    room = Capacity(slots=1, pages=1, context_tokens=64, window_rows=64, unsettled_rows=8)
+    where = {"model_path": str(path), "device": device, "first_layer": 0, "end_layer": 2}
+    helper = Helper(
+        StagePlan(**where, capacity=room, exact=False, threads=1, experts=experts), kernels
+    )
+    (words, x, chosen, shares, out), homes, errands = helper._desk
+    homes[:], homes[:, [6, 1, 4]], errands[:, [6, 1, 4]] = -1, arena.places, 1
+    helper._carry()
+    for layer, rows in [(0, 16), (1, 1), (0, 1), (1, 5)]:
+        x[:], shares[:] = random.normal(size=x.shape), random.random(shares.shape)
+        chosen[:] = [random.permutation([6, 1, 4, -1, -1])[:4] for _ in chosen]
+        words[LAYER], words[ROWS] = layer, rows
+        with helper._on_stream():
+            helper._answer()
+        weights = MlpWeights(*map(KERNELS.place, mapped_experts(checkpoint, layer).stacks))
+        asked = (torch.from_numpy(part[:rows]) for part in (x, chosen, shares))
+        expected = KERNELS.experts(*asked, weights).numpy()
+        assert np.abs(out[:rows] - expected).max() < 0.02 * np.abs(expected).max()

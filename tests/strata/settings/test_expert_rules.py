@@ -16,6 +16,7 @@ GIVEN = (
     "--adapt-async 0",
     "--adapt-async 1",
     "--expert-profile here",
+    "--expert-cache-device1 9",
 )
 DENSE = SimpleNamespace(family="test", layers=4, context=64, moe=None, delta=None, ngram=None)
 
@@ -53,6 +54,9 @@ def test_a_flag_says_when_it_is_without_effect(flag):
         ("", "--pcie-rate 0,auto is below the minimum 0.1", "0.1,auto"),
         ("--adapt-every 0", "--adapt-async 1 is without effect under --adapt-every 0", "none"),
         ("", "--remote-expert-opt is without effect with no helper", "off"),
+        ("", "--helper-device cuda:1 is without effect with no helper", "none"),
+        ("--pcie-frac 1", "--expert-cache-device1 auto is without effect when the stages", "0"),
+        ("--dtype float32", "--expert-cache-device1 9 is not possible under --dtype", "0"),
     ],
 )
 def test_each_rule_gives_one_line(others, line, used):

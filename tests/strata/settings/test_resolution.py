@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from strata.settings import SettingsError, resolve
 from strata.settings.kinds import as_text
-from strata.settings.rules import LACKING
 from strata.settings.sources import CPP_VARIABLES, OPTIONS
 from strata.settings.table import FLAGS
 
@@ -33,7 +32,7 @@ def test_users_lines_resolve_and_every_change_has_a_reason(line):
         entry = report[name]
         assert entry["source"] == "argv"
         assert (entry["reason"] is None) == (entry["requested"] == entry["effective"])
-        assert bool(entry["reason"]) == (name in LACKING or f"--{name} 3 " in line)
+        assert bool(entry["reason"]) == (name == "remote-expert-opt" or f"--{name} 3 " in line)
 
 
 def test_no_flags_means_no_adjustment():

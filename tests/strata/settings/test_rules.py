@@ -5,8 +5,7 @@ from msgspec import structs
 
 from stages.weights.spec import AttentionSpec, DeltaSpec, ModelSpec, NgramSpec
 from strata.settings import SettingsError, resolve
-from strata.settings.rules import LACKING
-from strata.settings.table import FLAGS, SAMPLING
+from strata.settings.table import SAMPLING
 from strata.text.sampling import check_sampling
 
 SPEC = ModelSpec(
@@ -81,13 +80,6 @@ def test_a_setting_collects_its_reasons():
         "source": "argv",
         "reason": "above the maximum 2; without effect on one stage",
     }
-
-
-@pytest.mark.parametrize("name", LACKING)
-def test_a_lacking_feature_is_never_on(name):
-    config = config_of(f"--{name}" if FLAGS[name].kind.bare is True else f"--{name} 2")
-    assert config.effective[name] == FLAGS[name].default
-    assert f"this version lacks {LACKING[name]}" in lines(config)[-1]
 
 
 @pytest.mark.parametrize(
