@@ -14,9 +14,9 @@ from stages.kernels.cpu.vectors import Memory, Value, concat, constant
 from stages.weights import codebooks
 from stages.weights.formats import Field, Format
 
-RUN = 32  # weights that are decoded at a time
+RUN = 32  # the fewest weights that are decoded at a time
 INT8 = Format("I8", 24, 1, (Field("value", 1),))  # of 8-bit KV, whose scales lie elsewhere
-_Runs = Callable[[int], Value]  # from a run's number in its block to a lane for each weight
+_Runs = Callable[[range], Value]  # from one or two runs of a block to a lane for each weight
 
 
 class Block(NamedTuple):
@@ -85,47 +85,51 @@ class _Fields:
     def scaled(self, factors: Value, name: str = "d") -> Value:
         return self.half(name).tile(factors.lanes // 8) * _floats(factors)
 
-    def codes(self, run: int) -> Value:
+    def codes(self, runs: range) -> Value:
         """Join the low and high bits of each weight's code."""
         fields = {field.name: field for field in self.layout.fields}
-        low = self._bits(fields["low"], run)
+        low = self._bits(fields["low"], runs)
         if "high" not in fields:
             return low
-        return low | self._bits(fields["high"], run, fields["low"].bits)
+        return low | self._bits(fields["high"], runs, fields["low"].bits)
 
-    def levels(self, run: int) -> Value:
-        return look_up(codebooks.levels(self.layout.name), self.codes(run))
+    def levels(self, runs: range) -> Value:
+        return look_up(codebooks.levels(self.layout.name), self.codes(runs))
 
     def entries(self, index: Value, grid: NDArray[np.int8] | None = None) -> _Runs:
         """Look up the block's codebook entries. The format's own have no signs."""
         values = codebooks.grid(self.layout.name).view(np.uint8) if grid is None else grid
         table = Memory.table(self.block.builder, f"grid.{self.layout.name}", values)
         entries_of = gather(table, index, values.shape[1])
-        return lambda run: entries_of(run).view(values.dtype)
+        return lambda runs: concat([*map(entries_of, runs)]).view(values.dtype)
 
-    def _bits(self, field: Field, run: int, shift: int = 0) -> Value:
+    def _bits(self, field: Field, runs: range, shift: int = 0) -> Value:
         """Return a field's codes, moved `shift` bits up. Bytes are shifted four at a time."""
+        parts, depths = zip(*(self._words(field, run) for run in runs), strict=True)
+        words, down = concat(parts), np.concatenate(depths) - shift
+        codes = (words >> down if down.min() >= 0 else words << -down).view(np.uint8)
+        if field.bits == 2 and field.span < RUN:
+            codes = codes[np.arange(codes.lanes).reshape(-1, 4, 4).mT.ravel()]
+        return codes & ((1 << field.bits) - 1) << shift
+
+    def _words(self, field: Field, run: int) -> tuple[Value, list[int]]:
+        """Return 8 words whose bytes hold a run's codes, and how many bits up in each they lie."""
         number, run = divmod(run, self.layout.block_weights // RUN)
         start, bits = self.at(field.name) + number * self.layout.block_bytes, field.bits
         if field.span >= RUN:
             layer, column = divmod(run * RUN, field.span)
             group, layer = divmod(layer, 8 // bits)
-            words = (start + (group * field.span + column)).load(np.uint32, 8)
-            down = layer * bits - shift
-            codes = (words >> down if down >= 0 else words << -down).view(np.uint8)
-        elif bits == 4:
-            words = (start + 16 * run).load(np.uint32, 4).tile(2)
-            codes = (words >> [0, 0, 0, 0, 4, 4, 4, 4]).view(np.uint8)
-        elif bits == 2:
-            words = (start + 8 * run).load(np.uint32, 2).stretch(8) >> [0, 2, 4, 6]
-            codes = words.view(np.uint8)[np.arange(RUN).reshape(2, 4, 4).mT.ravel()]
-        else:
-            codes = constant(start.builder, 255, np.uint8, RUN).where(_flags(start)(run), 0)
-        return codes & ((1 << bits) - 1) << shift
+            return (start + (group * field.span + column)).load(np.uint32, 8), [layer * bits] * 8
+        if bits == 4:
+            return (start + 16 * run).load(np.uint32, 4).tile(2), [0] * 4 + [4] * 4
+        if bits == 2:
+            return (start + 8 * run).load(np.uint32, 2).stretch(8), [0, 2, 4, 6] * 2
+        flags = _flags(start)(range(run, run + 1))
+        return constant(start.builder, 255, np.uint8, RUN).where(flags, 0).view(np.uint32), [0] * 8
 
 
 def _flags(bits: Memory) -> _Runs:
-    return lambda run: (bits + 4 * run).load(np.uint32, 1).view(bool)
+    return lambda runs: (bits + 4 * runs[0]).load(np.uint32, len(runs)).view(bool)
 
 
 def _with_parity(signs: Value) -> _Runs:
@@ -138,7 +142,7 @@ def _with_parity(signs: Value) -> _Runs:
 
 
 def _q8_0(b: _Fields) -> Block:
-    return Block(lambda run: b.codes(run).view(np.int8), b.halves())
+    return Block(lambda runs: b.codes(runs).view(np.int8), b.halves())
 
 
 def _mxfp4(b: _Fields) -> Block:

@@ -16,12 +16,14 @@ from stages.kernels.cpu.vectors import SCALAR, Memory, Value, concat, constant
 _TRIPLE, _, _FEATURE_LIST = cpu_target.target_context.codegen().magic_tuple()
 _FEATURES = {name[1:] for name in _FEATURE_LIST.split(",") if name.startswith("+")}
 _AVX2 = "avx2" in _FEATURES
-_VNNI = "avxvnni" in _FEATURES or {"avx512vnni", "avx512vl"} <= _FEATURES
+VNNI = "avxvnni" in _FEATURES or {"avx512vnni", "avx512vl"} <= _FEATURES
 # Without the instructions LLVM would call a library that Numba does not link.
 _CONVERTS_HALVES = "f16c" in _FEATURES or _TRIPLE.startswith(("aarch64", "arm64"))
 # Xeons since Sapphire Rapids. AMD's gathers, and older Intel ones, are slower than single loads.
 _GATHERS = "avx512fp16" in _FEATURES
 
+# 512 bits pay on AMD's cores, which alone have SSE4a. For Intel's, see `keep_to_256_bits`.
+DOT_BYTES = 64 if {"avx512vnni", "avx512bw", "sse4a"} <= _FEATURES else 32
 FLOAT_LANES = 16 if "avx512f" in _FEATURES else 8
 # Rows of weights and of inputs whose sums, with the operands, just fill the registers.
 FLOAT_TILE = (6, 4) if "avx512f" in _FEATURES else (4, 3)
@@ -47,27 +49,30 @@ def pause(builder: ir.IRBuilder) -> None:
 
 
 def dot_bytes(codes: Value, inputs: Value) -> Value:
-    """Multiply 32 codes (int8, or uint8 below 128) by int8 inputs above -128; sum each four."""
+    """Multiply 32 or `DOT_BYTES` codes by int8 inputs above -128, and sum each four.
+
+    With `VNNI` the codes are uint8. Without, they are int8, or uint8 below 128.
+    """
     if not _AVX2:
         return (codes.astype(np.int16) * inputs.astype(np.int16)).astype(np.int32).fold(8)
+    sums = constant(codes.builder, 0, np.int32, codes.lanes // 4)
+    if VNNI:
+        name = f"llvm.x86.avx512.vpdpbusd.{8 * codes.lanes}"
+        return sums.call(name, sums, codes.view(np.int32), inputs.view(np.int32))
     if codes.dtype == np.int8:  # x86 multiplies unsigned by signed
         inputs = inputs.call("llvm.x86.avx2.psign.b", inputs, codes)
         codes = (-codes).where(codes < 0, codes)
-    sums = constant(codes.builder, 0, np.int32, 8)
-    if _VNNI:
-        return sums.call(
-            "llvm.x86.avx512.vpdpbusd.256", sums, *(x.view(np.int32) for x in (codes, inputs))
-        )
     ones = constant(codes.builder, 1, np.int16, 16)
     pairs = ones.call("llvm.x86.avx2.pmadd.ub.sw", codes, inputs)
     return sums.call("llvm.x86.avx2.pmadd.wd", pairs, ones)
 
 
 def look_up(levels: NDArray[np.int8], codes: Value) -> Value:
-    """Return the level of each of 32 four-bit codes."""
-    table = constant(codes.builder, levels, np.int8, 32 if _AVX2 else 16)
+    """Return the level of each of 32 or `DOT_BYTES` four-bit codes."""
+    table = constant(codes.builder, levels, np.int8, codes.lanes if _AVX2 else 16)
     if _AVX2:
-        return table.call("llvm.x86.avx2.pshuf.b", table, codes)
+        name = "avx2.pshuf.b" if codes.lanes == 32 else "avx512.pshuf.b.512"
+        return table.call(f"llvm.x86.{name}", table, codes)
     return concat([table.item(codes.item(lane)).as_vector() for lane in range(32)])
 
 

@@ -17,7 +17,14 @@ from numba import types
 from numba.extending import intrinsic
 
 from stages.kernels.cpu.decoders import INT8, RUN, Block, decode_block, decode_floats
-from stages.kernels.cpu.instructions import FLOAT_LANES, FLOAT_TILE, dot_bytes, keep_to_256_bits
+from stages.kernels.cpu.instructions import (
+    DOT_BYTES,
+    FLOAT_LANES,
+    FLOAT_TILE,
+    VNNI,
+    dot_bytes,
+    keep_to_256_bits,
+)
 from stages.kernels.cpu.jit import inline, name_in_cache
 from stages.kernels.cpu.vectors import Memory, Value, Variable, concat, constant, loop, strips, when
 from stages.weights.formats import FORMATS, Format
@@ -79,7 +86,7 @@ def _float_tile(
     with loop(0, whole, RUN) as column:
         for offset in range(0, RUN, FLOAT_LANES):
             accumulate(sums, column, offset, FLOAT_LANES)
-    totals = [_totals(of_input).variable() for of_input in sums]
+    totals = [_totals([part.get() for part in of_input]).variable() for of_input in sums]
     with loop(whole, width) as column:
         w = concat([decode_floats(layout, row + column * size, 1) for row in weights])
         for total, row in zip(totals, inputs, strict=True):
@@ -87,50 +94,50 @@ def _float_tile(
     return [total.get() for total in totals]
 
 
-def _totals(sums: list[Variable]) -> Value:
-    return concat([part.get() for part in sums]).fold(len(sums))
+def _totals(sums: list[Value]) -> Value:
+    return concat(sums).fold(len(sums))
 
 
-def _run_scales(scales: Value, runs: int) -> Callable[[int], Value]:
+def _run_scales(scales: Value, runs: int) -> Callable[[range], Value]:
     """Spread a block's scales over the 8 sums that `dot_bytes` makes of each run."""
-    if runs < 4:
-        return lambda run: scales.stretch(8 * runs)[8 * run : 8 * run + 8]
+    if runs < 4 or DOT_BYTES > RUN:
+        return lambda part: scales.stretch(8 * runs)[8 * part.start : 8 * part.stop]
     if scales.lanes == runs:
         memory = scales.spill()
-        return lambda run: (memory + 4 * run).load(np.float32, 1).stretch(8)
+        return lambda part: (memory + 4 * part[0]).load(np.float32, 1).stretch(8)
     # First and second halves of four runs go side by side, so that no run's shuffle crosses them.
     memory = scales[np.arange(16).reshape(2, 4, 2).mT.ravel()].spill()
     halves = np.repeat([0, 4], 4)
-    return lambda run: (memory + 32 * (run // 4)).load(np.float32, 8)[halves + run % 4]
+    return lambda part: (memory + 32 * (part[0] // 4)).load(np.float32, 8)[halves + part[0] % 4]
 
 
 def _integer_tile(
     layout: Format, weights: list[Memory], inputs: list[Memory], width: Value, ahead: Value
 ) -> list[Value]:
     """The same as `_float_tile`, on the inputs' 8-bit form."""
-    sums = [_zeros(width, 8, len(weights)) for _ in inputs]
     # Small blocks go several at a time, which shares the work on their scales.
     blocks, most = width // layout.block_weights, max(_STEP_WEIGHTS // layout.block_weights, 1)
     whole = blocks & -most
-    mins = _add_blocks(layout, weights, inputs, width, ahead, sums, (0, whole, most))
+    sums = _sum_blocks(layout, weights, inputs, width, ahead, (0, whole, most))
     if most > 1:
-        rest = _add_blocks(layout, weights, inputs, width, ahead, sums, (whole, blocks, 1))
-        mins = [first + second for first, second in zip(mins, rest, strict=True)]
-    return [_totals(plus) - minus for plus, minus in zip(sums, mins, strict=True)]
+        rest = _sum_blocks(layout, weights, inputs, width, ahead, (whole, blocks, 1))
+        sums = [[*map(Value.__add__, *pair)] for pair in zip(sums, rest, strict=True)]
+    return [*map(_totals, sums)]
 
 
-def _add_blocks(
+def _sum_blocks(
     layout: Format,
     weights: list[Memory],
     inputs: list[Memory],
     width: Value,
     ahead: Value,
-    sums: list[list[Variable]],
     blocks: tuple[int | Value, Value, int],
-) -> list[Value]:
-    """Add the products of a range of blocks to `sums`, and return those of their mins."""
+) -> list[list[Value]]:
+    """Return, for each input and row of weights, 8 partial sums over a range of blocks."""
     count = blocks[-1]
     runs, step_bytes = count * layout.block_weights // RUN, len(weights) * layout.block_bytes
+    together = min(DOT_BYTES // RUN, runs)
+    sums = [_zeros(width, 8 * together, len(weights)) for _ in inputs]
     min_sums = [_zeros(width, runs, len(weights)) for _ in inputs]
 
     def scale_input(block: Block, row: Memory, number: Value, min_sum: Variable) -> Value:
@@ -139,31 +146,49 @@ def _add_blocks(
         places = _statistics(row, width, runs * RUN // lanes)
         offset = number * (4 * lanes // count)
         x_scales, x_sums = ((at + offset).load(np.float32, lanes) for at in places)
-        mins = block.scales * layout.zero if layout.zero else block.mins
-        if mins is not None:
+        if block.mins is not None:
             for part in np.arange(lanes).reshape(-1, runs):
-                min_sum.add_product(mins.stretch(lanes)[part], x_sums[part])
+                min_sum.add_product(block.mins.stretch(lanes)[part], x_sums[part])
         return block.scales.stretch(lanes) * x_scales
 
     with loop(*blocks) as number:
         _prefetch(weights[0] + ahead + number * step_bytes, count * step_bytes)
         for i, row in enumerate(weights):
-            block = decode_block(layout, row + number * layout.block_bytes, count)
+            block = _for_dots(
+                decode_block(layout, row + number * layout.block_bytes, count), layout
+            )
             factors = [
                 _run_scales(scale_input(block, x, number, of_input[i]), runs)
                 for x, of_input in zip(inputs, min_sums, strict=True)
             ]
-            for run in range(runs):
-                codes = block.codes(run)
+            for run in range(0, runs, together):
+                part = range(run, run + together)
+                codes = block.codes(part)
                 for x, factor, of_input in zip(inputs, factors, sums, strict=True):
                     place = x + width * 4 + number * layout.block_weights + run * RUN
-                    dots = dot_bytes(codes, _signed(place.load(np.int8, RUN), block, run))
-                    of_input[i].add_product(dots.astype(np.float32), factor(run))
-    return [_totals(of_input) for of_input in min_sums]
+                    dots = dot_bytes(codes, _signed(place.load(np.int8, codes.lanes), block, part))
+                    of_input[i].add_product(dots.astype(np.float32), factor(part))
+    return [[*map(_net, *pair)] for pair in zip(sums, min_sums, strict=True)]
 
 
-def _signed(values: Value, block: Block, run: int) -> Value:
-    return (-values).where(block.negative(run), values) if block.negative else values
+def _for_dots(block: Block, layout: Format) -> Block:
+    """Give a block the codes that `dot_bytes` takes, and mins that make up for their zero."""
+    if VNNI and block.codes(range(1)).dtype == np.int8:
+        return Block(
+            lambda runs: block.codes(runs).view(np.uint8) ^ 128, block.scales, block.scales * 128
+        )
+    return block._replace(mins=block.scales * layout.zero) if layout.zero else block
+
+
+def _net(products: Variable, mins: Variable) -> Value:
+    plus, minus = products.get(), mins.get()
+    if plus.lanes > 8:
+        plus = plus[:8] + plus[8:]
+    return plus - concat([minus, *[minus.like(0)] * (8 // minus.lanes - 1)])
+
+
+def _signed(values: Value, block: Block, runs: range) -> Value:
+    return (-values).where(block.negative(runs), values) if block.negative else values
 
 
 def product(
@@ -187,7 +212,8 @@ def product(
         # The processor prefetches these faster by itself, except a KV page, which has gaps.
         ahead = (row_stride * outputs).where(row_stride > width * layout.block_bytes, 0)
     else:
-        keep_to_256_bits(width.builder)
+        if DOT_BYTES == RUN:
+            keep_to_256_bits(width.builder)
         ahead = row_stride + _PREFETCH_BYTES
         with loop(0, ahead, LINE_BYTES) as offset:  # what no earlier tile asks for
             (weights.as_address() + offset).prefetch()
@@ -232,7 +258,8 @@ def widen(layout: Format, packed: Value, count: Value, out: Value) -> None:
             lanes = (
                 np.arange(run * RUN, (run + 1) * RUN) * block.scales.lanes // layout.block_weights
             )
-            codes = _signed(block.codes(run).view(np.int8) - layout.zero, block, run)
+            part = range(run, run + 1)
+            codes = _signed(block.codes(part).view(np.int8) - layout.zero, block, part)
             weights_out = codes.astype(np.float32) * block.scales[lanes]
             if block.mins is not None:
                 weights_out -= block.mins[lanes]

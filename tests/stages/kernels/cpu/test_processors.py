@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 import torch
 
-from stages.kernels.cpu import instructions
+from stages.kernels.cpu import instructions, routines
 from stages.kernels.cpu.jit import inline
-from stages.kernels.cpu.routines import widen
+from stages.kernels.cpu.routines import product, round_input, widen
 from stages.kernels.reference.blocks import decode
 from tests.support.blocks import random_packed
 
@@ -21,7 +21,6 @@ import numba, numpy as np, torch
 from stages.kernels.cpu import CpuKernels
 from stages.kernels.cpu.instructions import from_half, to_half
 from stages.kernels.cpu.jit import elementwise
-from stages.kernels.operands import Operand
 from stages.kernels.reference import Kernels
 from tests.support.blocks import random_packed
 
@@ -76,3 +75,35 @@ def test_codebooks_decode_with_and_without_gathers(name, gathers, monkeypatch):
         (packed.data.ctypes.data, out.size, out.ctypes.data)
     )
     np.testing.assert_allclose(out, decode(torch.from_numpy(packed.data), packed.format), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "vnni"), [("Q8_0", False), ("Q8_0", True), ("Q6_K", True), ("IQ4_XS", False)]
+)
+def test_products_in_256_bits(name, vnni, monkeypatch):
+    """A host with wider ones would never take these branches."""
+    if not (routines.VNNI if vnni else instructions._AVX2):
+        pytest.skip("the processor lacks the instructions")
+    monkeypatch.setattr(routines, "DOT_BYTES", 32)
+    for module in (routines, instructions):
+        monkeypatch.setattr(module, "VNNI", vnni)
+    packed, out = random_packed(name, (9, 256)), np.empty(9, np.float32)
+    x = np.random.default_rng(0).integers(-127, 128, 384).astype(np.float32)
+    x[::32] = 127  # so that rounding loses nothing
+    table = np.array([x.ctypes.data])
+    emit = inline(lambda *arguments: product(packed.format, *arguments))
+    numba.njit(lambda row, arguments: (round_input(row), emit(arguments)))(
+        (x.ctypes.data, 256),
+        (
+            packed.data.ctypes.data,
+            packed.data.shape[1],
+            9,
+            256,
+            table.ctypes.data,
+            1,
+            out.ctypes.data,
+            0,
+        ),
+    )
+    expected = decode(torch.from_numpy(packed.data), packed.format).numpy() @ x[:256]
+    assert np.linalg.norm(out - expected) < 5e-6 * np.linalg.norm(expected)
