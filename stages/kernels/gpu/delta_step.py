@@ -16,11 +16,11 @@ from stages.kernels.gpu.intrinsics import (
     silu,
     stack,
     store_words,
-    swap_lanes,
     to_half,
 )
 from stages.kernels.gpu.launch import Launcher
 from stages.kernels.gpu.residual import rms_scale
+from stages.kernels.gpu.warps import swap_lanes
 from stages.kernels.operands import DeltaWeights, Operand
 from stages.state.layers import LayerState
 

@@ -7,19 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stages.kernels.gpu.intrinsics import (
-    await_earlier,
-    release_next,
-    shared_buffer,
-    silu,
-    sum_warps,
-    to_half,
-)
+from stages.kernels.gpu.intrinsics import await_earlier, release_next, silu, to_half
 from stages.kernels.gpu.launch import Launcher
 from stages.kernels.gpu.mailbox import collect
 from stages.kernels.gpu.planes import grid_table
 from stages.kernels.gpu.routing import Routing, expert_matrix, is_placed
 from stages.kernels.gpu.tiles import Cut, begin, finish, seats, tiling
+from stages.kernels.gpu.warps import shared_buffer, sum_warps
 from stages.kernels.operands import MoeWeights, Operand, Work
 
 _GATE_UP, _DOWN = Cut(4, 1, 80), Cut(8, 1, 40)

@@ -7,11 +7,12 @@ import triton.language as tl
 from torch import Tensor
 
 from stages.kernels.gpu.experts_many import HEADROOM, combine
-from stages.kernels.gpu.intrinsics import await_inputs, shared_buffer, silu, sum_warps, to_half
+from stages.kernels.gpu.intrinsics import await_inputs, silu, to_half
 from stages.kernels.gpu.launch import Launcher
 from stages.kernels.gpu.planes import grid_table
 from stages.kernels.gpu.routing import Routing, expert_matrix
 from stages.kernels.gpu.tiles import Cut, begin, finish, seats, tiling
+from stages.kernels.gpu.warps import shared_buffer, sum_warps
 from stages.kernels.operands import MoeWeights, Operand
 
 _GATE_UP, _DOWN = Cut(4, 1, 32), Cut(1, 2, 80)

@@ -25,6 +25,7 @@ from stages.kernels.gpu.intrinsics import (
 from stages.kernels.gpu.launch import Launcher
 from stages.kernels.gpu.planes import grid_table, stored, weave
 from stages.kernels.gpu.routing import Routing, expert_matrix
+from stages.kernels.gpu.warps import await_product
 from stages.kernels.operands import MoeWeights, Operand
 
 _RUN = tl.constexpr(128)
@@ -106,7 +107,7 @@ def _multiply(
             _decode_run(A, a_raws, a_row, run, grids) + _decode_run(B, b_raws, b_row, run, grids)
         )
         weights = weights.reshape(WARPS, 8, 4, 2, 16, 2).permute(0, 3, 1, 4, 2, 5)
-        total = tl.dot(weights.reshape(16 * WARPS, _RUN), x, total)
+        total = await_product(tl.dot(weights.reshape(16 * WARPS, _RUN), x, total))
         a_raws, b_raws = a_next, b_next
     return total
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
@@ -23,6 +24,7 @@ class Launcher:
             "launch_pdl": self.dependent,
         }
         self._compile_only = False
+        _settle_cache_keys()
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> Any:
         given = map(_without_absent, args)
@@ -40,6 +42,17 @@ class Launcher:
                     progress(done, len(mode.raw_futures))
         finally:
             self._compile_only = False
+
+
+def _settle_cache_keys() -> None:
+    """Triton's key for a kernel depends on which functions it has hashed before.
+
+    Without a fixed order, a change of flags could compile everything again.
+    """
+    for name in sorted(name for name in list(sys.modules) if name.startswith(f"{__package__}.")):
+        for value in vars(sys.modules[name]).values():
+            if isinstance(value, triton.JITFunction):
+                _ = value.cache_key
 
 
 def _without_absent(arg: Any) -> Any:

@@ -12,11 +12,12 @@ import triton.language as tl
 from torch import Tensor
 
 from stages.batch import PACKED_ROWS
-from stages.kernels.gpu.intrinsics import await_earlier, release_next, shared_buffer, sum_warps
+from stages.kernels.gpu.intrinsics import await_earlier, release_next, store_float
 from stages.kernels.gpu.launch import Launcher
 from stages.kernels.gpu.placing import widen
 from stages.kernels.gpu.planes import grid_table
 from stages.kernels.gpu.tiles import Cut, Tiling, begin, finish, seats, tiling
+from stages.kernels.gpu.warps import shared_buffer, sum_warps
 from stages.kernels.operands import Matrix, Operand
 
 _WIDENED_WEIGHTS = 1 << 26  # more, such as a head's, are taken a run of rows at a time
@@ -89,7 +90,7 @@ def _project_tiles(
         for i in tl.static_range(4):
             x_row, column = first_input + 8 * group + 2 * start + i % 2, row + i // 2 * 8
             wanted = (start < 4) & (x_row < x_rows) & (column < T.rows)
-            tl.store(out + (split * x_rows + x_row) * STRIDE + column, summed[i], wanted)
+            store_float(out + (split * x_rows + x_row) * STRIDE + column, summed[i], wanted)
 
 
 @triton.jit(do_not_specialize=["x_rows"])

@@ -7,20 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stages.kernels.gpu.intrinsics import (
-    await_earlier,
-    await_inputs,
-    release_next,
-    shared_buffer,
-    silu,
-    sum_warps,
-    to_half,
-)
+from stages.kernels.gpu.intrinsics import await_earlier, await_inputs, release_next, silu, to_half
 from stages.kernels.gpu.launch import Launcher
 from stages.kernels.gpu.operand import empty_operand, store_operand
 from stages.kernels.gpu.planes import grid_table
 from stages.kernels.gpu.project import is_packed, project_few, project_many, widened
 from stages.kernels.gpu.tiles import Cut, begin, finish, seats, tiling
+from stages.kernels.gpu.warps import shared_buffer, sum_warps
 from stages.kernels.operands import MixWeights, Operand, Residual
 
 

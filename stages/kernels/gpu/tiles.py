@@ -14,13 +14,9 @@ import triton
 import triton.language as tl
 
 from stages.kernels.gpu.decode import decode, fetch, to_halves
-from stages.kernels.gpu.intrinsics import (
-    is_warp_below,
-    issue_loads,
-    load_bytes,
-    multiply_tile,
-)
+from stages.kernels.gpu.intrinsics import issue_loads, load_bytes
 from stages.kernels.gpu.planes import Stored, stored, weave
+from stages.kernels.gpu.warps import is_warp_below, multiply_tile
 from stages.kernels.operands import Matrix
 
 
