@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -83,12 +84,16 @@ def dial(socket: zmq.Socket[bytes], gate: Gate, on_lost: OnLost) -> None:
     # TCP's own probes, because ZeroMQ's heartbeats would wait behind a long payload.
     socket.tcp_keepalive = socket.tcp_keepalive_idle = socket.tcp_keepalive_intvl = 1
     socket.tcp_maxrt = SILENCE_SECONDS * 1000
-    monitor = socket.get_monitor_socket()
+    # The default name holds a descriptor's number, which a closing socket may still go by.
+    monitor = socket.get_monitor_socket(addr=f"inproc://monitor-{uuid.uuid4()}")
 
     def watch() -> None:
         with monitor:
             if cause := _await_loss(monitor):
                 on_lost(LinkError(f"its link to {gate.endpoint} {cause}"))
+                # An event with no reader would block every socket of the process.
+                while recv_monitor_message(monitor)["event"] != zmq.EVENT_MONITOR_STOPPED:
+                    pass
 
     threading.Thread(target=watch, name="link", daemon=True).start()
     socket.connect(f"tcp://{gate.endpoint}")

@@ -1,6 +1,7 @@
 import queue
 import socket
 import tempfile
+import time
 from contextlib import closing
 from dataclasses import replace
 
@@ -56,6 +57,10 @@ def test_a_sender_reports_a_link_that_breaks(gate):
             sender.send("one")
             assert receiver.receive() == "one"
         assert f"link to 127.0.0.1:{gate.port} broke" in str(losses.get(timeout=30))
+        time.sleep(0.1)  # it dials again and again, which must not hold up the other links
+        with closing(Receiver(gate.local, str)) as receiver, closing(Sender(gate.local)) as near:
+            near.send("two")
+            assert receiver.receive() == "two"
 
 
 def test_a_sender_reports_a_link_that_never_opens(gate, monkeypatch):
