@@ -78,9 +78,9 @@ def main(capability, model=None, memory="roomy"):
     if model:
         options = {"slots": 2, "drafts": 2, "step_rows": 32}
         if memory == "tight":
-            options |= {"kv_int8": True, "cache_share": 0.5}
+            options |= {"kv_int8": True, "cache_share": 0.5, "drafts": 0}
         with mock.patch("stages.runner.warm_up_windows", full_size_warm_up):
-            pipeline = Pipeline(Path(model), kernels=kernels, exact=False, context=64, **options)
+            pipeline = Pipeline(Path(model), kernels=kernels, exact=False, context=192, **options)
         if memory == "tight":
             compile_mailbox(kernels, pipeline.spec)
     else:

@@ -18,6 +18,7 @@ COMMON = {"project._project", "delta_step._step", "delta_chunk._scan", "experts_
 
 def compile_for_sm86(*model):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    env["TRITON_DISABLE_LINE_INFO"] = "1"
     command = [sys.executable, "-m", "tests.support.compiling", "86", *model]
     done = subprocess.run(command, env=env, cwd=Path(__file__).parents[4], capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
@@ -27,7 +28,9 @@ def compile_for_sm86(*model):
 
 
 def test_every_formats_decoder():
-    assert compile_for_sm86().count("placing._widen") == len(FORMATS)
+    quantized = sum(not layout.is_float for layout in FORMATS.values())
+    # Dense floats are all placed as float16.
+    assert compile_for_sm86().count("placing._widen") == quantized + 1
 
 
 @pytest.mark.parametrize(
