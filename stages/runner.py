@@ -159,10 +159,11 @@ class Runner:
         in_graph &= not (self._images and self._images.fall_in(segments))
         batch = self._staging.batch(segments, pad=in_graph and self._kernels.graphs)
         self._mask(segments)
-        with cache.window(rows) if cache else nullcontext():
+        with cache.window(rows) if cache else nullcontext(lambda: None) as wake_pool:
             self._queue(partial(self._forward, batch), batch.shape if in_graph else None)
             # The device is busy by now, so describing the draft steps costs no time.
             if self._drafter and (plan := self._drafter.plan(segments)):
+                wake_pool()
                 capturable = not cache or cache.allows_graph(plan.segments)
                 self._queue(partial(self._drafter.draft, plan), plan if capturable else None)
             self._synchronize()

@@ -9,7 +9,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
@@ -99,13 +99,21 @@ class ExpertCache:
         return self._pinned or rows <= STEP_ROWS
 
     @contextmanager
-    def window(self, rows: int) -> Iterator[None]:
-        """Surround a window, which must have finished on the device by the end."""
+    def window(self, rows: int) -> Iterator[Callable[[], object]]:
+        """Surround a window, which must have finished on the device by the end.
+
+        Call what it gives before any draft steps. Until then a large window leaves the pool
+        asleep, since its polling would take the cores from the threads that read experts.
+        """
         swapper, relay, every = self._swapper, self._relay, self._routes.adapt_every
         if swapper:  # a larger window borrows slots, and the courier
             swapper.finish(wait=rows > STEP_ROWS)
-        with relay.window() if relay else self._routes.pool or nullcontext():
-            yield
+        with ExitStack() as awake:
+            servers = relay.window() if relay else self._routes.pool or nullcontext()
+            wake = cache(lambda: awake.enter_context(servers))
+            if rows <= STEP_ROWS:
+                wake()
+            yield wake
         self._windows += 1
         is_due = self._windows % (every or SWAP_WINDOWS) == 0
         if swapper and self._started and rows <= STEP_ROWS and is_due:

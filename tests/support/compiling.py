@@ -20,6 +20,7 @@ from stages.experts.pool import empty_mailbox
 from stages.kernels.gpu import GpuKernels
 from stages.kernels.gpu.launch import Launcher
 from stages.kernels.gpu.mailbox import collect
+from stages.kernels.gpu.project import _project
 from stages.kernels.operands import Work
 from stages.warm_up import warm_up_windows
 from stages.weights.formats import FORMATS
@@ -67,6 +68,19 @@ def full_size_warm_up(capacity, full_size):
     return warm_up_windows(capacity, full_size=True)
 
 
+def first_of_each_tile(launch):
+    """A model has dozens of dense products, whose shared memory follows from their tiles alone."""
+    seen = set()
+
+    def launch_if_new(self, kernel, grid, *args, **options):
+        tile = (args[-1], options["num_warps"]) if kernel is _project else object()
+        if tile not in seen:
+            seen.add(tile)
+            launch(self, kernel, grid, *args, **options)
+
+    return launch_if_new
+
+
 def compile_mailbox(kernels, spec):
     box = empty_mailbox(spec, kernels.device)
     kernels.post(box, 0, Work(box.x.half(), box.chosen, box.shares), box.words)
@@ -76,6 +90,7 @@ def compile_mailbox(kernels, spec):
 def main(capability, model=None, memory="roomy"):
     kernels, compiled = compiling_kernels(int(capability))
     if model:
+        Launcher.__call__ = first_of_each_tile(Launcher.__call__)
         options = {"slots": 2, "drafts": 2, "step_rows": 32}
         if memory == "tight":
             options |= {"kv_int8": True, "cache_share": 0.5, "drafts": 0}

@@ -47,7 +47,9 @@ FAMILIES = {
     "qwen4_exp": {
         "num_hidden_layers": 2,
         "layer_types": ["linear_attention", "full_attention"],
-        "linear_num_value_heads": 4,
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2,
+        "hc_count": 2,
         "ple_layer_ids": [1],
         "eos_token_id": 3,
         "num_experts": 3,
