@@ -155,13 +155,9 @@ class Uploader:
     def __init__(self, launch: Launcher, device: torch.device) -> None:
         self._launch, self._device = launch, device
         is_gpu = device.type == "cuda"  # not under Triton's interpreter
-        self._buffers = cycle(
-            (
-                torch.empty(_PIECE_BYTES, dtype=torch.uint8, pin_memory=is_gpu),
-                torch.cuda.Event() if is_gpu else torch.cpu.Event(),
-            )
-            for _ in range(2)
-        )
+        buffers = torch.empty((2, _PIECE_BYTES), dtype=torch.uint8, pin_memory=is_gpu)
+        event = torch.cuda.Event if is_gpu else torch.cpu.Event
+        self._buffers = cycle([(buffer, event()) for buffer in buffers])
 
     def __call__(self, packed: Packed) -> Matrix:
         matrix = _empty_matrix(packed.format, packed.shape, self._device)
