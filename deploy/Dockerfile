@@ -3,7 +3,7 @@
 #   docker run --init --gpus all --ulimit memlock=-1 -p 8080:8080 -e STRATA_API_KEY \
 #       -v strata-cache:/home/strata/.cache strata MODEL
 # PyTorch's wheels bring CUDA, so the host needs only the driver and NVIDIA's container toolkit.
-FROM python:3.12-slim
+FROM python:3.14-slim
 
 # Triton builds its launchers with gcc, and KubeRay's probes call wget.
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev wget \

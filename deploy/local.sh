@@ -6,32 +6,37 @@
 set -euo pipefail
 
 default_model=HuggingFaceTB/SmolLM2-360M-Instruct
-cpu_torch='torch==2.13.0+cpu'
-rocm=rocm7.2
-rocm_torch=torch==2.13.0+$rocm
+cpu_torch='torch==2.16.0+cpu'
+rocm=rocm7.14
+rocm_torch=torch==2.14.0+$rocm
 amd_nodes=/sys/class/kfd/kfd/topology/nodes
 root=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
 venv=$root/.venv
 stamp=$venv/strata-installed
+release=$(tr -d '[:space:]' <"$root/.python-version")
 
 fail() {
   echo "error: $*" >&2
   exit 1
 }
 
+is_right_python() {
+  [[ $("$1" --version 2>/dev/null) == "Python $release."* ]]
+}
+
 make_environment() {
-  local candidates=(python3 python3.14 python3.13 python3.12 python3.11) python
+  local candidates=("python$release" python3) python
   [[ -z ${PYTHON:-} ]] || candidates=("$PYTHON")
   for python in "${candidates[@]}"; do
-    if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
-      echo "Making $venv" >&2
+    if is_right_python "$python"; then
+      echo "Making $venv with Python $release" >&2
       "$python" -m venv --clear "$venv" ||
         fail "$python cannot make $venv. On Debian and Ubuntu it needs the package python3-venv."
       return
     fi
   done
-  fail "Strata needs Python 3.11 or later, and found none among: ${candidates[*]}." \
-    "Install one, or name it in PYTHON."
+  fail "Strata needs Python $release, the newest that Ray is built for, and found it under none" \
+    "of: ${candidates[*]}. Install it (\`uv python install $release\`), or name it in PYTHON."
 }
 
 pip_install() {
@@ -59,7 +64,9 @@ has_amd_gpu() {
 }
 
 install() {
-  "$venv/bin/python" -m pip --version >/dev/null 2>&1 || make_environment
+  if ! is_right_python "$venv/bin/python" || ! "$venv/bin/python" -m pip --version &>/dev/null; then
+    make_environment
+  fi
   local torch extras=
   torch=$("$venv/bin/python" -m pip list --format=freeze 2>/dev/null | grep '^torch==' || true)
   if [[ $gpu == nvidia ]]; then
@@ -100,7 +107,7 @@ elif has_amd_gpu; then
   gpu=amd
 fi
 
-wanted="$root $gpu $(cksum <"$root/pyproject.toml")"
+wanted="$root $gpu $release $(cksum <"$root/pyproject.toml")"
 if [[ ! -x $venv/bin/python || ! -f $stamp || $(<"$stamp") != "$wanted" ]]; then
   install
   echo "$wanted" >"$stamp"

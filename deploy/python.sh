@@ -11,5 +11,5 @@ python=$root/.venv/bin/python
 [[ -x $python ]] || python=python3
 python=${PYTHON:-$python}
 "$python" -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("ray"))' ||
-  fail "$python has no Ray. Install Strata with: python3 -m venv $root/.venv &&" \
+  fail "$python has no Ray. Install Strata with: python3.14 -m venv $root/.venv &&" \
     "$root/.venv/bin/pip install -e '$root[cuda]'; or name its interpreter in PYTHON."

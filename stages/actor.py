@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import psutil
@@ -29,7 +29,6 @@ from stages.messages import Segment, StagePlan, Verdict, Window
 if TYPE_CHECKING:
     from stages.runner import Runner
 
-T = TypeVar("T")
 
 _LOAD_SECONDS = 2.0  # work this long ago weighs 1/e in the busy share
 
@@ -144,7 +143,7 @@ class DeviceActor:
     def memory(self, device: str) -> probe.Memory:
         return self._on_device_thread(probe.measure_memory, device)
 
-    def _on_device_thread(self, work: Callable[..., T], *arguments: Any) -> T:
+    def _on_device_thread[T](self, work: Callable[..., T], *arguments: Any) -> T:
         try:
             return self._device_thread.submit(work, *arguments).result()
         except Exception as error:

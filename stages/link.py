@@ -9,14 +9,12 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import msgspec
 import zmq
 
 from stages.gate import Gate, Guard, LinkError, OnLost, dial
-
-T = TypeVar("T")
 
 # Below this, a copy costs less than sharing the buffer with ZeroMQ's thread.
 _SHARED_BYTES = 1 << 20
@@ -79,7 +77,7 @@ class Sender:
         self._socket.close()
 
 
-class Receiver(Generic[T]):
+class Receiver[T]:
     def __init__(self, address: str | Gate, message_type: Any) -> None:
         self._guard = Guard(address) if isinstance(address, Gate) else None
         self._socket = _open_socket(zmq.PULL, self._guard.context if self._guard else None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -21,7 +21,7 @@ class Matrix:
     data: Tensor
 
 
-Operand: TypeAlias = Tensor  # the input of a product, [rows, width], in the backend's precision
+type Operand = Tensor  # the input of a product, [rows, width], in the backend's precision
 
 
 class Residual(NamedTuple):

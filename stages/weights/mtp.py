@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from pathlib import Path, PurePath
-from typing import TypeVar
 
 from stages.errors import ModelError
 from stages.weights.checkpoint import Checkpoint
@@ -15,10 +14,8 @@ from stages.weights.gguf_model import match_gguf_mtp
 from stages.weights.safetensors_file import INDEX, weight_files
 from stages.weights.spec import ModelSpec
 
-P = TypeVar("P", bound=PurePath)
 
-
-def by_preference(files: Iterable[P]) -> list[P]:
+def by_preference[P: PurePath](files: Iterable[P]) -> list[P]:
     """Order MTP files: those without an embedding and head of their own first, then Q8_0."""
 
     def rank(file: P) -> tuple[bool, bool, P]:

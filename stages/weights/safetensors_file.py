@@ -8,7 +8,7 @@ from __future__ import annotations
 import codecs
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 
@@ -28,7 +28,6 @@ INT64 = Format("I64", 27, 1, (Field("value", 8),))  # the n-gram hash's constant
 
 _FORMAT_BY_DTYPE = {"I64": INT64} | {name: FORMATS[name] for name in ("F32", "F16", "BF16")}
 _Offset = Annotated[int, msgspec.Meta(ge=0)]
-T = TypeVar("T")
 
 
 class _Entry(msgspec.Struct):
@@ -41,14 +40,14 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-def _decode(path: Path, text: bytes | msgspec.Raw, kind: type[T]) -> T:
+def _decode[T](path: Path, text: bytes | msgspec.Raw, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(text, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ModelError(f"{path} is damaged: {error}") from None
 
 
-def _read_json(path: Path, kind: type[T]) -> T:
+def _read_json[T](path: Path, kind: type[T]) -> T:
     with reading(path), path.open("rb") as file:
         text = file.read(MAX_HEADER_BYTES)
     return _decode(path, text.removeprefix(codecs.BOM_UTF8), kind)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -57,8 +57,6 @@ _GGUF_KEYS = {
     "max_pixels": "image_max_pixels",
 }
 _Mean = Annotated[float, Meta(ge=-1e3, le=1e3)]
-P = TypeVar("P", bound=PurePath)
-T = TypeVar("T")
 
 
 class _Rotary(Struct):
@@ -109,7 +107,7 @@ class VisionCheckpoint:
         return sum(part.data.nbytes for parts in self.tensors.values() for part in parts)
 
 
-def _checked(path: Path, what: str, values: object, kind: type[T]) -> T:
+def _checked[T](path: Path, what: str, values: object, kind: type[T]) -> T:
     try:
         return msgspec.convert(values, kind)
     except msgspec.ValidationError as error:
@@ -225,7 +223,7 @@ def _from_mmproj(path: Path, checkpoint: Checkpoint) -> VisionCheckpoint:
     return VisionCheckpoint(file.path, spec, tensors, metadata.get("general.name"))
 
 
-def mmproj_files(files: Iterable[P]) -> list[P]:
+def mmproj_files[P: PurePath](files: Iterable[P]) -> list[P]:
     """Pick out the mmproj files: BF16 first, which the towers are published in, then F16, F32."""
 
     def rank(file: P) -> tuple[list[bool], P]:

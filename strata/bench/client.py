@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from threading import Event
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
@@ -15,8 +15,6 @@ from msgspec import Struct
 
 from stages.errors import StrataError
 from strata.settings import SettingsError
-
-T = TypeVar("T")
 
 SILENCE_SECONDS = 600
 
@@ -160,7 +158,7 @@ class Client:
         ids = [token for _, e in events for c in e.choices for token in c.token_ids]
         return Reply(sent, arrivals, last.timings or Timings(), ids)
 
-    def fetch(self, path: str, kind: type[T], fields: Mapping[str, Any] | None = None) -> T:
+    def fetch[T](self, path: str, kind: type[T], fields: Mapping[str, Any] | None = None) -> T:
         """A GET, or with `fields` a POST."""
         with self._open(path, msgspec.json.encode(fields) if fields else None) as response:
             return msgspec.json.decode(response.read(), type=kind)

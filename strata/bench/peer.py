@@ -12,7 +12,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from statistics import median
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from msgspec import Struct, structs
@@ -24,8 +24,6 @@ from strata.bench.launch import end_with_parent, stop
 from strata.bench.results import PeerResult, Result
 from strata.cluster import devices
 from strata.settings import Config, SettingsError
-
-T = TypeVar("T")
 
 _BATCH_TOKENS = 4096
 _SHORT_TOKENS = 16
@@ -133,7 +131,7 @@ class Peer:
         return [program, *(str(word) for pair in merged.items() for word in pair)]
 
 
-def _run(command: Sequence[str], kind: type[T]) -> list[T]:
+def _run[T](command: Sequence[str], kind: type[T]) -> list[T]:
     """The JSON lines that it prints, of which there is at least one."""
     try:
         run = subprocess.run(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from typing import Any, TypeVar
+from typing import Any
 
 import aiohttp
 import msgspec
@@ -12,8 +12,6 @@ from msgspec import Struct
 from stages.errors import StrataError
 from strata.dashboard.status import Status
 from strata.settings import SettingsError
-
-T = TypeVar("T")
 
 _WAIT_SECONDS = 15  # the server itself waits 5 for a silent stage
 
@@ -67,7 +65,7 @@ async def _fetch(base: str, headers: dict[str, str]) -> tuple[Status, ConfigRepo
             raise StatusError(f"no answer from {base}: {error}") from None
 
 
-async def _get(session: aiohttp.ClientSession, url: str, kind: type[T]) -> T:
+async def _get[T](session: aiohttp.ClientSession, url: str, kind: type[T]) -> T:
     async with session.get(url, allow_redirects=False) as response:
         body = await response.read()
     if response.status == 401:

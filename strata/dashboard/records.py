@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -54,7 +56,7 @@ def history(records: Records) -> list[Second]:
     prompt = fate == Fate.PROMPT
     seconds, bins = np.unique(records["back"].astype(np.int64), return_inverse=True)
 
-    def totals(values: NDArray[np.generic], kind: type = int) -> list[float]:
+    def totals(values: NDArray[Any], kind: type = int) -> list[float]:
         return np.bincount(bins, values, len(seconds)).astype(kind).tolist()
 
     columns = (

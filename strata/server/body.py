@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -13,7 +13,6 @@ from strata.text.errors import RequestError
 MAX_BODY_BYTES = 32 << 20
 MAX_NESTING = 64
 
-_Body = TypeVar("_Body", bound=msgspec.Struct)
 # Fields that are not read, each with the values that ask for nothing. None stands for any value.
 Unread = Mapping[str, tuple[Any, ...] | None]
 
@@ -40,9 +39,9 @@ def decode_object(data: bytes) -> dict[str, Any]:
     raise too_deep
 
 
-def read_fields(
-    fields: Mapping[str, Any], kind: type[_Body], unread: Unread, at: str = ""
-) -> _Body:
+def read_fields[Body: msgspec.Struct](
+    fields: Mapping[str, Any], kind: type[Body], unread: Unread, at: str = ""
+) -> Body:
     """Null counts as absent. `at` is the path of `fields` in the body, with a closing dot."""
     given = {name: value for name, value in fields.items() if value is not None}
     for name, value in given.items():

@@ -9,14 +9,13 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Generator, Mapping
 from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from strata.text.parts import Kind, Part
 from strata.text.scanner import Scanner
 from strata.text.tools import CALL_CLOSE, CALL_OPEN, CallStyle, Tool, to_json, typed_json
 
-_Result = TypeVar("_Result")
-_Reading = Generator[None, None, _Result]
+type _Reading[Result] = Generator[None, None, Result]
 
 _SPACE = re.compile(r"\s*")
 _AFTER_VALUE = ("<parameter=", "</function>", CALL_CLOSE)

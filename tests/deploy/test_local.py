@@ -12,7 +12,8 @@ from tests.support.engine import ROOT
 DEFAULT = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PYTHON = f"""#!/bin/sh
 case "$1 $2" in
-"-m venv") mkdir -p "$4/bin" && cp "$0" "$4/bin/python" && cp "${{0%/*}}/strata" "$4/bin" ;;
+"-m venv") mkdir -p "$4/bin" && cp "$0" "$4/bin/python" && cp "${{0%/*}}"/[sv]* "$4/bin" ;;
+"--version ") cat "${{0%/*}}/version" ;;
 "-m pip") echo "$@" >>"$PIP_CALLS"; test "$3" != install || exit "${{PIP_STATUS:-0}}" ;;
 *) PYTHONPATH="{ROOT}:$PYTHONPATH" exec "{sys.executable}" "$@" ;;
 esac
@@ -26,9 +27,15 @@ class Machine:
         script = self.checkout / "deploy/local.sh"
         script.write_text(script.read_text().replace("/sys/class/kfd/kfd/topology", str(folder)))
         (self.checkout / "pyproject.toml").write_text("one")
+        self.require("3.14")
         self.program("python3", PYTHON)
         self.program("strata", '#!/bin/sh\nprintf "%s\\n" "$@"')
         self.program("nvidia-smi", "#!/bin/sh\nexit 9")
+
+    def require(self, release):
+        """Have the checkout ask for this Python, and the machine have it."""
+        (self.checkout / ".python-version").write_text(f"{release}\n")
+        (self.folder / "version").write_text(f"Python {release}.2\n")
 
     def program(self, name, text):
         (self.folder / name).write_text(text)
@@ -99,7 +106,16 @@ def test_the_default_model_is_added_only_where_none_is_named(machine):
     assert served("--no-such-flag") == ["--no-such-flag"]
 
 
-def test_an_old_python_is_refused(machine):
-    machine.program("python3", "#!/bin/sh\nexit 1")
+@pytest.mark.parametrize("version", ["3.11.7", "3.15.1"])
+def test_another_python_is_refused(machine, version):
+    (machine.folder / "version").write_text(f"Python {version}\n")
     result, _ = machine.run()
-    assert result.returncode == 1 and "needs Python 3.11 or later" in result.stderr
+    assert result.returncode == 1 and "needs Python 3.14" in result.stderr
+
+
+def test_an_environment_of_an_earlier_python_is_made_anew(machine):
+    machine.require("3.11")
+    machine.run("a/b")
+    machine.require("3.14")
+    result, installs = machine.run("a/b")
+    assert "with Python 3.14" in result.stderr and installs and result.returncode == 0

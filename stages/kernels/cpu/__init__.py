@@ -11,7 +11,7 @@ import platform
 import weakref
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -39,13 +39,11 @@ from stages.messages import PAGE_TOKENS
 from stages.state.layers import LayerState
 from stages.weights.formats import Format, Packed
 
-T = TypeVar("T")
-
 _ABSENT = np.empty((0, 0), np.float32)
 _NO_TEAM = 0
 
 
-class _Derived(Generic[T]):
+class _Derived[T]:
     """Remembers what a function makes of some objects, for as long as they all live."""
 
     def __init__(self, derive: Callable[..., T]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +15,6 @@ LOGIT_LIMIT = 1e30
 MIX_FACTORS = (0x21F0AAAD, 0x735A2D97)  # a low-bias pair found by the hash-prospector project
 BELOW_ONE = 1 - 2**-24
 _WORD = 2**32 - 1
-
-_Words = TypeVar("_Words", int, Tensor)
 
 
 class Rules(NamedTuple):
@@ -89,7 +87,7 @@ def gumbel_noise(rules: Rules, position: int, tokens: Tensor) -> Tensor:
     return -torch.log(-torch.log1p(-uniform))
 
 
-def _mix(words: _Words) -> _Words:
+def _mix[Words: (int, Tensor)](words: Words) -> Words:
     words = (words ^ (words >> 16)) * MIX_FACTORS[0] & _WORD
     words = (words ^ (words >> 15)) * MIX_FACTORS[1] & _WORD
     return words ^ (words >> 15)
