@@ -149,12 +149,8 @@ class Runner:
         for segment in segments:
             if segment.admission:
                 self._admit(segment.slot, segment.admission)
-        # A lone step has few shapes. Several have too many, unless all rows are outputs.
-        if len(segments) == 1:
-            in_graph = len(segments[0].tokens) <= STEP_ROWS
-        else:
-            in_graph = all(segment.outputs == len(segment.tokens) for segment in segments)
         rows, cache = sum(len(segment.tokens) for segment in segments), self._model.expert_cache
+        in_graph = self._staging.has_few_shapes(segments)
         in_graph &= not cache or cache.allows_graph(rows)
         in_graph &= not (self._images and self._images.fall_in(segments))
         batch = self._staging.batch(segments, pad=in_graph and self._kernels.graphs)

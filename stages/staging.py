@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stages.batch import TILE_ROWS, Batch, Shape, Span
+from stages.batch import PACKED_ROWS, TILE_ROWS, Batch, Shape, Span
 from stages.batch_buffer import BatchBuffer
 from stages.messages import STEP_ROWS, Capacity, Segment
 from stages.state.sizes import most_rows, next_power, padded_rows
@@ -24,14 +24,21 @@ class Staging:
         ngram_bytes = ngrams.format.row_bytes(spec.ngram.width) if ngrams and spec.ngram else 0
         self._buffer = BatchBuffer(spec.attention, slots, most_rows(capacity), ngram_bytes)
 
+    def has_few_shapes(self, segments: Sequence[Segment]) -> bool:
+        """Whether a window is a lone step, steps whose rows are all outputs, or a short prompt."""
+        if len(segments) > 1:
+            return all(segment.outputs == len(segment.tokens) for segment in segments)
+        rows, most = len(segments[0].tokens), min(most_rows(self._capacity), PACKED_ROWS)
+        return rows <= STEP_ROWS or (self._capacity.slots > 1 and padded_rows(rows + 1) <= most)
+
     def batch(self, segments: Sequence[Segment], *, pad: bool = False) -> Batch:
         """Record the segments in their slots and describe them, on the host until `upload`.
 
-        With `pad`, steps of several slots are filled up to one of a few shapes: with rows in the
+        With `pad`, a window that `has_few_shapes` is filled up to one of them: with rows in the
         scratch slot, and with segments of no rows.
         """
         if pad:
-            segments = [*segments, *self._filler(sum(len(each.tokens) for each in segments))]
+            segments = [*segments, *self._filler(segments)]
         spans: list[Span] = []
         tokens: list[int] = []
         next_tokens: list[int] = []
@@ -76,9 +83,14 @@ class Staging:
         """Start copying the latest batch to the device."""
         self._buffer.layout(shape).upload()
 
-    def _filler(self, rows: int) -> list[Segment]:
-        spare, slot, page = padded_rows(rows) - rows, self._capacity.slots, self._capacity.pages
+    def _filler(self, segments: Sequence[Segment]) -> list[Segment]:
+        rows = sum(len(segment.tokens) for segment in segments)
+        if len(segments[0].tokens) > STEP_ROWS:  # a prompt's shape has a filler, and an output
+            spare, outputs = padded_rows(rows + 1) - rows, int(not segments[0].outputs)
+        else:
+            spare = outputs = padded_rows(rows) - rows
+        slot, page = self._capacity.slots, self._capacity.pages
         filler = Segment(
-            slot=slot, start=0, tokens=[0] * spare, settled=spare, pages=[page], outputs=spare
+            slot=slot, start=0, tokens=[0] * spare, settled=spare, pages=[page], outputs=outputs
         )
         return [filler] if spare else []

@@ -33,7 +33,7 @@ def with_scratch(capacity: Capacity) -> Capacity:
 
 
 def padded_rows(rows: int) -> int:
-    """Return the size of the graph that runs a window of steps."""
+    """Return the size of the graph that runs so many rows."""
     multiple = 1 if rows <= STEP_ROWS else 8 if rows <= 64 else 16
     return -(-rows // multiple) * multiple
 

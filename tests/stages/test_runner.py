@@ -125,7 +125,20 @@ def test_padded_graphs_answer_as_the_reference(gpu_kernels, random_checkpoint, f
         for ours, theirs in zip(got.drafts, expected.drafts, strict=True):
             same_drafts += [a.token == b.token for a, b in zip(ours, theirs, strict=True)]
     assert np.quantile(gaps, 0.8) < 0.03 and np.mean(same_drafts) > 0.8, (gaps, same_drafts)
-    assert all(runner.describe()["graph_windows"] == 3 for runner in pipelines[0].runners)
+    assert all(
+        runner.describe()["graph_windows"] == 3 + len(rows) for runner in pipelines[0].runners
+    )
+
+
+@pytest.mark.parametrize("family", ["qwen4_exp", "qwen3_5_moe"])
+def test_padding_a_short_prompt_changes_no_answer(random_checkpoint, family):
+    pipeline = Pipeline(random_checkpoint(family), (2,), slots=2, drafts=2)
+    plain = [pipeline.follow(TEXT[:95], TEXT[:3], chunk) for chunk in (17, 24, 70, 95)]
+    for runner in pipeline.runners:
+        batch = runner._staging.batch
+        runner._staging.batch = lambda segments, pad, batch=batch: batch(segments, pad=True)
+    for chunk, expected in zip((17, 24, 70, 95), plain, strict=True):
+        assert_same(pipeline.follow(TEXT[:95], TEXT[:3], chunk), expected)
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stages import messages
-from stages.batch import TILE_ROWS, Batch
+from stages.batch import PACKED_ROWS, TILE_ROWS, Batch
 from stages.kernels.gpu.history import load_tile
 from stages.kernels.gpu.intrinsics import await_inputs
 from stages.kernels.gpu.launch import Launcher
@@ -143,10 +143,10 @@ def choose_blocks(
 ) -> Tensor:
     """Return each row's finished blocks in order and then its own, as stored block numbers."""
     shape, slot_pages = batch.shape, batch.page_table.shape[1]
-    if shape.chunked:
-        rows, tokens, splits = TILE_ROWS, max(span.end for span in batch.spans), 8
-    else:
-        rows, tokens, splits = STEP_ROWS, slot_pages * messages.PAGE_TOKENS, 128
+    rows, splits = (TILE_ROWS, 8) if shape.chunked else (STEP_ROWS, 128)
+    tokens = slot_pages * messages.PAGE_TOKENS
+    if shape.chunked and shape.rows > PACKED_ROWS:  # which is never in a graph
+        tokens = max(span.end for span in batch.spans)
     stride = triton.cdiv(tokens, spec.block_tokens)
     at_once = min(max(_SCORES // (rows * stride), 1), shape.tiles)
     scores = queries.new_empty((at_once * rows, stride), dtype=torch.float32)
