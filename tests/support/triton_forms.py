@@ -1,6 +1,7 @@
 """The Triton backend in each form that tests run."""
 
 import torch
+import triton.language as tl
 from triton.runtime import interpreter
 
 from stages.kernels.gpu import GpuKernels
@@ -15,12 +16,14 @@ def kernels_for(form):
 
 
 def _mend_interpreter():
-    """Triton 3.6's interpreter cannot loop to a tensor under NumPy 2.4, and calls slowly."""
-    patch_tensor = interpreter._patch_lang_tensor
+    """Triton's interpreter gives a comparison the type of its operands, and calls slowly."""
+    binary_op = interpreter.InterpreterBuilder.binary_op
 
-    def patch_with_index(tensor, scope):
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+    def typed_op(self, left, right, operation):
+        result = binary_op(self, left, right, operation)
+        if result.data.dtype == bool:
+            result.dtype = tl.int1
+        return result
 
     patched = set()
 
@@ -31,5 +34,5 @@ def _mend_interpreter():
             interpreter._patch_lang(self.fn)
         return self.rewrite()(*args, **kwargs)
 
-    interpreter._patch_lang_tensor = patch_with_index
+    interpreter.InterpreterBuilder.binary_op = typed_op
     interpreter.InterpretedFunction.__call__ = call

@@ -46,6 +46,12 @@ def issue_loads() -> None:
 
 
 @triton.constexpr_function
+def several(kind: tl.dtype, count: int) -> tuple[tl.dtype, ...]:
+    """Return the types of an instruction's results."""
+    return (kind,) * count
+
+
+@triton.constexpr_function
 def _load_text(kind: str, count: int, masked: bool) -> str:
     targets = [f"${i}" for i in range(count)]
     vector = f".v{count}" if count > 1 else ""
@@ -59,7 +65,7 @@ def _load_text(kind: str, count: int, masked: bool) -> str:
 @triton.jit
 def _load(pointer: tl.tensor, mask: tl.tensor, KIND: tl.constexpr, COUNT: tl.constexpr) -> tl.tuple:
     TEXT: tl.constexpr = _load_text(KIND, COUNT, mask is not None)
-    TYPES: tl.constexpr = (tl.uint32, tl.uint32, tl.uint32, tl.uint32)[:COUNT]
+    TYPES: tl.constexpr = several(tl.uint32, COUNT)
     if mask is None:
         words = tl.inline_asm_elementwise(
             TEXT, "=r," * COUNT + "l", [pointer.to(tl.int64)], TYPES, False, 1
@@ -139,7 +145,7 @@ def half(word: tl.tensor) -> tl.tensor:
 def split_halves(words: tl.tuple) -> tl.tuple:
     """Return each word's two float16."""
     TEXT: tl.constexpr = "mov.b32 {$0, $1}, $2;"
-    TYPES: tl.constexpr = (tl.float16, tl.float16)
+    TYPES: tl.constexpr = several(tl.float16, 2)
     halves: tl.tuple = ()
     for i in tl.static_range(len(words)):
         if NATIVE:

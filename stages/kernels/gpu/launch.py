@@ -20,6 +20,7 @@ class Launcher:
         self.roomy = capability[0] in (9, 10)
         self._options = {
             "arch": "sm{}{}".format(*capability),
+            "enable_fp_fusion": True,  # which Triton 3.10 no longer assumes
             "PDL": self.dependent,
             "launch_pdl": self.dependent,
         }

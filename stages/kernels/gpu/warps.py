@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from stages.kernels.gpu.intrinsics import NATIVE, half, stack
+from stages.kernels.gpu.intrinsics import NATIVE, half, several, stack
 
 
 @triton.jit
@@ -18,7 +18,7 @@ def multiply_tile(a: tl.tuple, b: tl.tuple, x: tl.tuple, totals: tl.tuple) -> tl
             "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
             "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
         )
-        TYPES: tl.constexpr = (tl.float32, tl.float32, tl.float32, tl.float32)
+        TYPES: tl.constexpr = several(tl.float32, 4)
         for i in tl.static_range(0, len(x), 2):
             args = (a[i], b[i], a[i + 1], b[i + 1], x[i], x[i + 1]) + totals  # noqa: RUF005
             totals = tl.inline_asm_elementwise(
@@ -109,7 +109,7 @@ def sum_warps(values: tl.tuple, buffer: tl.tensor, WARPS: tl.constexpr) -> tl.tu
     if NATIVE and WARPS > 1:
         thread = tl.arange(0, THREADS)
         args = values + (buffer + 4 * COUNT * thread, (thread // 32 % WARPS == 0).to(tl.int32))  # noqa: RUF005
-        TYPES: tl.constexpr = (tl.float32, tl.float32, tl.float32, tl.float32)[:COUNT]
+        TYPES: tl.constexpr = several(tl.float32, COUNT)
         KINDS: tl.constexpr = "=&f," * COUNT + "f," * COUNT + "r,r"
         values = tl.inline_asm_elementwise(_sum_text(COUNT, WARPS), KINDS, args, TYPES, False, 1)
     elif WARPS > 1:
