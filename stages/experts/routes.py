@@ -32,12 +32,14 @@ class Routes:
 
 
 def balanced_share(link_bytes_per_second: float, cpu_bytes_per_second: float) -> float:
-    """Return the share that ends both routes together. A layer misses only an expert or two, so a
-    route that is under half as fast as the other would only hold it up.
+    """Return 0, a half or 1, whichever ends both routes soonest.
+
+    A layer misses only an expert or two. A route that is under half as fast as the other would
+    hold it up, and any share between would often give both misses to one route.
     """
     link = link_bytes_per_second * _KERNEL_SHARE
     share = link / (link + cpu_bytes_per_second)
-    return 0.0 if share < 1 / 3 else 1.0 if share > 2 / 3 else round(share, 2)
+    return 0.0 if share < 1 / 3 else 1.0 if share > 2 / 3 else 0.5
 
 
 def choose_routes(

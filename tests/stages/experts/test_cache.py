@@ -181,7 +181,7 @@ def test_a_frozen_cache_only_gets_back_what_was_borrowed():
     assert carried == [Swap(0, 1, 10, 1)] and filled.tolist() == [[0, 1, 1]]
 
 
-@pytest.mark.parametrize(("link", "share"), [(55e9, 0.52), (6.5e9, 0), (400e9, 1)])
+@pytest.mark.parametrize(("link", "share"), [(70e9, 0.5), (6.5e9, 0), (400e9, 1)])
 def test_a_slow_link_leaves_the_misses_to_the_cpu(link, share):
     assert balanced_share(link, 40e9) == share
 
