@@ -11,6 +11,8 @@ PAGE_TOKENS = 64
 STEP_ROWS = 16
 MAX_STEP_ROWS = 256  # in one window, which also has at most this many outputs
 MAX_TOP_LOGPROBS = 20
+# As a segment's only token: the slot's latest sample, which a stage with all the layers knows.
+LATEST_SAMPLE = -1
 
 
 class Sampling(Struct, frozen=True, kw_only=True):

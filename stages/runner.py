@@ -94,7 +94,8 @@ class Runner:
         self, window: Window, residuals: bytes | memoryview | None
     ) -> NDArray[np.float32] | Verdict:
         """Return the rows' residuals, valid until the next call; on the last stage, the verdict."""
-        segments, rows = window.segments, self._link_rows[: window.rows]
+        segments = list(map(self._verifier.complete, window.segments))
+        rows = self._link_rows[: window.rows]
         for move in window.moves:
             self._move(move)
         if self._sampler and all(map(self._verifier.has_failed, segments)):

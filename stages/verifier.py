@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from stages.messages import Sample, Segment
+from msgspec.structs import replace
+
+from stages.messages import LATEST_SAMPLE, Sample, Segment
 
 
 class Verifier:
@@ -10,6 +12,11 @@ class Verifier:
 
     def __init__(self) -> None:
         self._next: dict[int, tuple[int, int]] = {}  # by slot: a position and the token there
+
+    def complete(self, segment: Segment) -> Segment:
+        if segment.tokens[0] != LATEST_SAMPLE:
+            return segment
+        return replace(segment, tokens=[self._next[segment.slot][1]])
 
     def has_failed(self, segment: Segment) -> bool:
         return segment.guess and self._next.get(segment.slot) != (segment.start, segment.tokens[0])

@@ -100,6 +100,8 @@ def policy_of(settings: Settings, spec: ModelSpec, sizes: Sizes) -> Policy:
         stages=stages,
         pipeline_windows=int(settings.pipeline_windows),
         groups=min(groups, sizes.slots),
+        # On a CPU the wait that a sequel saves is less than the work that it adds.
+        sequels=stages == 1 and settings.devices[0] != "cpu",
         spec_rows=settings.spec,
         mtp_rows=(settings.mtp_max_t or settings.spec) if settings.mtp else 0,
         min_draft_probability=settings.spec_min_p,

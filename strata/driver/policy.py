@@ -9,6 +9,7 @@ class Policy(Struct, frozen=True, kw_only=True):
     stages: int = 1
     pipeline_windows: int = 0
     groups: int = 1
+    sequels: bool = False  # a lone stage gets a step without drafts before the last one is back
     spec_rows: int = 0  # 0: no drafts of any kind
     mtp_rows: int = 0  # at most `spec_rows`; 0: no MTP block
     min_draft_probability: float = 0.0
@@ -31,7 +32,7 @@ class Policy(Struct, frozen=True, kw_only=True):
     @property
     def unsettled_rows(self) -> int:
         """What `Capacity.unsettled_rows` must be."""
-        return self.segment_rows * (2 if self.guesses else 1) - 1
+        return max(self.segment_rows * (2 if self.guesses else 1) - 1, int(self.sequels))
 
     @property
     def mtp_drafts(self) -> int:

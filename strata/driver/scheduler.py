@@ -104,6 +104,7 @@ class Scheduler:
             window = self._steps() or self._chunks() or self._guesses()
         elif len(self._flights) < self._policy.groups:
             window = self._chunks() or self._steps()
+        window = window or self._sequels()
         # Learning waits until the stages have all their work.
         while not window and self._lessons:
             self._learn_steps(*self._lessons.popleft())
@@ -209,6 +210,19 @@ class Scheduler:
                 return self._send(Flight(Kind.GUESS, checks))
         return None
 
+    def _sequels(self) -> Window | None:
+        """The stage then need not wait for a verdict to come here and a window to go back."""
+        roster = self._roster
+        if not self._policy.sequels or len(self._flights) != 1 or roster.ready or roster.reading:
+            return None
+        (flight,) = self._flights
+        if flight.kind is Kind.PROMPT:
+            return None
+        if not (checks := self._composer.sequels([each for each in flight.checks if each.live])):
+            return None
+        self._windows_by_group[flight.group] += 1
+        return self._send(Flight(Kind.SEQUEL, checks, flight.group))
+
     def _send(self, flight: Flight) -> Window:
         self._serial += 1
         segments = []
@@ -262,10 +276,13 @@ class Scheduler:
         )
 
     def _go_on(self, sequence: Sequence) -> None:
-        """A guess that holds is the next step, already in flight. Else one has to be sent."""
+        """A sequel, or a guess that holds, is the next step. Else one has to be sent."""
         if sequence.checks:
-            guess = sequence.checks[0].segment
-            if guess.start == sequence.computed and guess.tokens[0] == sequence.tokens[-1]:
+            ahead = sequence.checks[0].segment
+            if not ahead.guess:
+                sequence.computed += 1
+                return
+            if ahead.start == sequence.computed and ahead.tokens[0] == sequence.tokens[-1]:
                 sequence.computed += 1
                 sequence.guessing = False
                 sequence.counts.held_guesses += 1

@@ -64,7 +64,7 @@ class Sequence:
     admission: Admission | None = None  # until its first segment is sent
     cuts: list[Cut] = field(default_factory=list)  # those still ahead, rising
     filed: int = 0  # the length of its longest prefix in the cache
-    checks: list[Check] = field(default_factory=list)  # in flight and of use: one, and a guess
+    checks: list[Check] = field(default_factory=list)  # in flight and of use: one, and the next
     guessing: bool = False  # a guess is in flight that is not known to hold
     serial: int = 0  # of its latest window
 
@@ -107,6 +107,7 @@ class Kind(Enum):
     PROMPT = auto()
     STEP = auto()
     GUESS = auto()
+    SEQUEL = auto()
 
 
 @dataclass(slots=True, eq=False)

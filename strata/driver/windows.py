@@ -1,10 +1,10 @@
-"""Composes windows of the three kinds: prompt chunks, steps, and guesses behind steps."""
+"""Composes windows of prompt chunks, of steps, and of the guesses or sequels behind steps."""
 
 from __future__ import annotations
 
 from itertools import islice
 
-from stages.messages import PAGE_TOKENS, STEP_ROWS, Capacity, Segment
+from stages.messages import LATEST_SAMPLE, PAGE_TOKENS, STEP_ROWS, Capacity, Segment
 from strata.driver.costs import Step, step_of
 from strata.driver.drafts import NO_CHOICE, Choice, Drafter
 from strata.driver.pages import pages_for
@@ -12,6 +12,8 @@ from strata.driver.policy import Policy
 from strata.driver.prices import Prices
 from strata.driver.roster import Roster
 from strata.driver.sequence import Check, Sequence
+
+_SEQUEL = Choice([LATEST_SAMPLE])
 
 
 class Composer:
@@ -102,6 +104,16 @@ class Composer:
             for check, choice in choices.items()
         ]
 
+    def sequels(self, firsts: list[Check]) -> list[Check]:
+        """Fill a window with the step after each of `firsts`, unless that could have drafts."""
+        if self._drafts_allowed() or any(len(check.segment.tokens) > 1 for check in firsts):
+            return []
+        return [
+            self._step(check.sequence, check.segment.end, _SEQUEL, 0)
+            for check in firsts
+            if self._room(check.sequence, check.segment.end, 1) >= 0
+        ]
+
     def _pays(self, choices: dict[Check, Choice], first: Step, prices: Prices) -> bool:
         """Streams that share a window wait for one another, so all their guesses have to hold."""
         chance, tokens, rows = 1.0, 0.0, 0
@@ -158,8 +170,7 @@ class Composer:
         return check
 
     def _step(self, sequence: Sequence, start: int, choice: Choice, draft_steps: int) -> Check:
-        guess = bool(sequence.checks)
-        tokens = choice.tokens if guess else [sequence.tokens[-1], *choice.tokens]
+        tokens = choice.tokens if sequence.checks else [sequence.tokens[-1], *choice.tokens]
         end = start + len(tokens)
         drafts = draft_steps and self._draft_steps(sequence, start + 1, end, draft_steps)
         segment = Segment(
@@ -170,7 +181,7 @@ class Composer:
             pages=_page_numbers(sequence, start, end + drafts),
             outputs=len(tokens),
             drafts=drafts,
-            guess=guess,
+            guess=bool(sequence.checks) and choice is not _SEQUEL,
         )
         check = Check(sequence, segment, choice.chance)
         sequence.checks.append(check)

@@ -9,8 +9,10 @@ import zlib
 from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec.structs import replace
 
 from stages.messages import (
+    LATEST_SAMPLE,
     MAX_STEP_ROWS,
     PAGE_TOKENS,
     STEP_ROWS,
@@ -143,6 +145,7 @@ class FakeStages:
 
     def __call__(self, window):
         self.windows.append(window)
+        window = replace(window, segments=list(map(self._complete, window.segments)))
         self._check(window)
         failed = [self._has_failed(segment) for segment in window.segments]
         for stage in (self.first, self.last):
@@ -158,6 +161,13 @@ class FakeStages:
             if segment.outputs and not failed[index]:
                 samples[index], drafts[index] = self._sample(segment, texts[index])
         return Verdict(window.serial, samples, [], drafts)
+
+    def _complete(self, segment):
+        if segment.tokens != [LATEST_SAMPLE]:
+            return segment
+        position, token = self._bonus[segment.slot]
+        assert position == segment.start
+        return replace(segment, tokens=[token])
 
     def _check(self, window):
         capacity, segments = self.capacity, window.segments

@@ -12,6 +12,7 @@ def draw_policy(random, stages, *, recurrent, most_rows=8, has_mtp=True):
         stages=stages,
         pipeline_windows=random.choice([0, 1, 2, 2, 2, 2]) if stages > 1 else 0,
         groups=random.choice([1, 1, 2, 3]),
+        sequels=stages == 1,
         spec_rows=spec_rows,
         mtp_rows=random.choice([0, min(2, spec_rows), *[spec_rows] * 4]) * has_mtp,
         min_draft_probability=random.choice([0, 0, 0.5]),

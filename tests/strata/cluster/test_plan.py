@@ -165,7 +165,8 @@ def test_what_is_off_takes_nothing():
     result = plan("--devices 0 --spec 0 --prompt-cache 0 --batch 1 --strict", 80_000, HYBRID)
     capacity, (stage,) = result.capacity, result.stage_bytes
     assert (stage.weights, stage.draft_state, stage.checkpoints) == (10 * GIB, 0, 0)
-    assert not (capacity.parked_pages or capacity.parked_checkpoints or capacity.unsettled_rows)
+    assert not (capacity.parked_pages or capacity.parked_checkpoints or capacity.drafts)
+    assert result.policy.sequels and capacity.unsettled_rows == 1
 
 
 def test_the_mtp_block_gives_way_to_the_model_and_to_given_sizes():

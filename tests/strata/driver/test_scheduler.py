@@ -198,3 +198,26 @@ def test_streams_go_on_while_a_long_prompt_is_read(policy, times):
     assert 0.1 < max(waits) < 0.38
     in_turns = 1 if policy.pipeline_windows else policy.stages
     assert output.prompt_seconds < 1.7 * in_turns * 16_000 * times.prompt_row
+
+
+@pytest.mark.parametrize("streams", [1, 5])
+def test_sequels_hide_the_links(streams):
+    times = GPU._replace(window=1, extra_row=0, link=0.25)
+    replies, seconds = [], []
+    for policy in (Policy(), Policy(sequels=True)):
+        simulation, stages = simulate(policy, times, slots=streams)
+        outputs = run(simulation, *[job(id, 3, max_tokens=101) for id in range(streams)])
+        assert sum(window.rows for window in stages.windows) == streams * 103
+        replies.append([reply_of(outputs, id) for id in range(streams)])
+        seconds.append(outputs[-1].decode_seconds)
+    assert replies[0] == replies[1]
+    assert seconds == [150, 100.5]
+
+
+def test_a_newcomer_joins_streams_that_run_on_sequels():
+    simulation, stages = simulate(Policy(sequels=True), slots=2)
+    simulation.scheduler.add(job(0, 3, max_tokens=60))
+    for count, _ in enumerate(simulation.run()):
+        if count == 10:
+            simulation.scheduler.add(job(1, 30, max_tokens=20))
+    assert sum(len(window.segments) == 2 for window in stages.windows) == 19
