@@ -38,8 +38,9 @@ _STREAMS = Case("streams", STREAM_PROMPT_TOKENS, DECODE_TOKENS, 32)
 
 _PLAIN = {"spec": 0, "batch": 1}
 _DRAFTS = {"spec": WINDOW_ROWS, "spec-policy": "always", "suffix-draft": 0, "lookup-chain": 0}
-# With a saved profile, a run would start from what the last one learnt.
-_IN_24_GIB = {**_PLAIN, "vram-limit-mib": 24_576, "expert-profile": "off"}
+# With a saved profile, a run would start from what the last one learnt. As llama.cpp's rows do,
+# these set little aside for a context that they never reach.
+_IN_24_GIB = {**_PLAIN, "vram-limit-mib": 24_576, "expert-profile": "off", "max-context": 8192}
 _PEER_CACHE = "-ncmoe 48 -lm none -ub 512 --moe-cache-mib"
 
 _FLASH_NEXT = ("Flash-Next IQ3_S", "qwen3.8-flash-next", 0.0)
