@@ -28,7 +28,8 @@ class Staging:
         """Whether a window is a lone step, steps whose rows are all outputs, or a short prompt."""
         if len(segments) > 1:
             return all(segment.outputs == len(segment.tokens) for segment in segments)
-        rows, most = len(segments[0].tokens), min(most_rows(self._capacity), PACKED_ROWS)
+        rows = len(segments[0].tokens)
+        most = min(most_rows(self._capacity), max(self._capacity.graph_rows, PACKED_ROWS))
         return rows <= STEP_ROWS or (self._capacity.slots > 1 and padded_rows(rows + 1) <= most)
 
     def batch(self, segments: Sequence[Segment], *, pad: bool = False) -> Batch:
@@ -74,9 +75,9 @@ class Staging:
         slots, starts, first_rows = table.take(segment_of, 0).T[:3]
         self._buffer.place_rows(arrays, slots, np.arange(len(tokens)) + starts - first_rows)
         if self._table and (ngram := self._ngram):
-            for span in spans:
-                known = self._slots.tokens_with_history(span, ngram.size - 1, ngram.reset_token)
-                self._table.gather(known, arrays["ngram_rows"][span.window_rows])
+            history = ngram.size - 1, ngram.reset_token
+            runs = [self._slots.tokens_with_history(span, *history) for span in spans]
+            self._table.gather(runs, arrays["ngram_rows"])
         return Batch(shape, tuple(spans), page_table=self._slots.page_table, **layout.tensors)
 
     def upload(self, shape: Shape) -> None:

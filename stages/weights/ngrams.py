@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import mmap
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,7 @@ def _hash(tokens: Integers, last: int, multipliers: Integers, length: int, reset
 @njit(nogil=True, cache=True)
 def _gather(
     tokens: Integers,
+    lasts: Integers,  # [rows]: where each row's own token lies among them
     out: Bytes,  # [rows, all heads * row_bytes]
     heads: Integers,  # [some heads, 6]: index, n-gram length, first row, rows, first slot, slots
     multipliers: Integers,
@@ -74,7 +76,7 @@ def _gather(
         count = 0
         for token in range(batch, min(batch + _BATCH_TOKENS, len(out))):
             for head, length, first_row, rows, first_slot, slots in heads:
-                last, column = token + len(multipliers) - 1, head * row_bytes
+                last, column = lasts[token], head * row_bytes
                 row = first_row + _hash(tokens, last, multipliers, length, reset) % rows
                 slot = first_slot + row % slots if slots else -1
                 if slots and tags[slot] == row + 1:
@@ -128,23 +130,26 @@ class NgramTable:
         self._pool = ThreadPoolExecutor(self._threads, "ngrams")
         self._lookups = self._misses = 0
         no_rows = np.empty((0, len(sizes) * self._row_bytes), np.uint8)
-        self.gather(np.zeros(spec.size - 1, np.int64), no_rows)  # compiles
+        self.gather([np.zeros(spec.size - 1, np.int64)], no_rows)  # compiles
 
-    def gather(self, tokens: Integers, out: Bytes) -> None:
-        """Fill `out` [rows, heads * row_bytes] for `tokens` [size - 1 + rows].
+    def gather(self, runs: Sequence[Integers], out: Bytes) -> None:
+        """Fill `out` [rows, heads * row_bytes] for some runs of tokens.
 
-        The first size - 1 tokens are the predecessors: reset tokens, at the start of a sequence.
+        A run starts with its size - 1 predecessors: reset tokens, at the start of a sequence.
         """
-        rows, heads = len(tokens) - self._spec.size + 1, len(self._heads)
+        tokens, history = np.concatenate(runs), self._spec.size - 1
+        bounds = pairwise(accumulate(map(len, runs), initial=0))
+        lasts = np.concatenate([np.arange(start + history, end) for start, end in bounds])
+        rows, heads = len(lasts), len(self._heads)
         assert out.shape == (rows, heads * self._row_bytes), "the kernel checks no bounds"
         rest = self._multipliers, self._spec.reset_token, self._shards, self._tags, self._cache
         threads = min(self._threads, rows * heads // _THREAD_ROWS)
         if threads < 2:
-            self._misses += _gather(tokens, out, self._heads, *rest)
+            self._misses += _gather(tokens, lasts, out, self._heads, *rest)
         else:
             bounds = pairwise(heads * thread // threads for thread in range(threads + 1))
             jobs = [
-                self._pool.submit(_gather, tokens, out, self._heads[first:stop], *rest)
+                self._pool.submit(_gather, tokens, lasts, out, self._heads[first:stop], *rest)
                 for first, stop in bounds
             ]
             self._misses += sum(job.result() for job in jobs)

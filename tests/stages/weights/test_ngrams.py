@@ -12,7 +12,7 @@ from tests.support.weights import decode
 def lookup(table, spec, tokens, start, stop):
     padded = np.concatenate([[spec.reset_token] * (spec.size - 1), tokens])
     out = np.empty((stop - start, table.format.row_bytes(spec.width)), np.uint8)
-    table.gather(padded[start : stop + spec.size - 1], out)
+    table.gather([padded[start : stop + spec.size - 1]], out)
     return decode(Packed(table.format, (stop - start, spec.width), out))
 
 
