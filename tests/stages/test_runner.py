@@ -8,7 +8,15 @@ import pytest
 import torch
 
 from stages.kernels.reference import Kernels
-from stages.messages import Admission, CopyPages, CopyState, LoadState, Sampling, SaveState
+from stages.messages import (
+    LATEST_SAMPLE,
+    Admission,
+    CopyPages,
+    CopyState,
+    LoadState,
+    Sampling,
+    SaveState,
+)
 from stages.state.sizes import state_bytes
 from strata.bench.synthetic import PRESETS, write_gguf
 from tests.support.models import VOCAB
@@ -177,3 +185,14 @@ def test_a_row_is_the_same_to_the_bit_alone_and_among_drafts(gpu_kernels, tmp_pa
         more = {"outputs": len(rows), "guesses": len(rows) - 1, "drafts": 2}
         drafted += pipeline.run(pipeline.segment(rows, 2199 + len(drafted), **more))[0]
     assert drafted == alone[:34]
+
+
+def test_a_lone_stage_fills_in_its_latest_sample(random_checkpoint):
+    pipeline, replies = Pipeline(random_checkpoint("qwen4_exp")), []
+    for blind in (False, True):
+        (said,) = pipeline.run(pipeline.segment(TEXT[:9]))
+        for position in range(9, 14):
+            token = LATEST_SAMPLE if blind else said[-1].token
+            said += pipeline.run(pipeline.segment([token], position, guesses=blind))[0]
+        replies.append(said)
+    assert_same(*replies)
