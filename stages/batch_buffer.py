@@ -84,7 +84,9 @@ class BatchBuffer:
 
     def _turn(self, out: NDArray[np.float32], slots: NDArray[Any], positions: NDArray[Any]) -> None:
         # In float32, as the models were trained: far positions round their angles visibly.
-        by_axis = self._slots.rotary_positions[slots, positions].astype(np.float32)
+        by_axis = (self._slots.rotary_shifts[slots, positions] + positions[:, None]).astype(
+            np.float32
+        )
         angles = by_axis.take(self._axes, 1) * self._frequencies
         np.cos(angles, out=out[:, : len(self._axes)])
         np.sin(angles, out=out[:, len(self._axes) :])

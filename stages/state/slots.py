@@ -10,21 +10,19 @@ from stages.batch import Span
 from stages.messages import PAGE_TOKENS, Admission, Capacity, Image, Segment
 
 
-def rotary_positions(indices: NDArray[np.int64], images: list[Image]) -> NDArray[np.int64]:
-    """Return the time, height and width positions of the tokens at some indices, or one for all.
+def fill_rotary_shifts(shifts: NDArray[np.int32], images: list[Image]) -> None:
+    """Write each token's time, height and width positions, less its index.
 
     An image's tokens share a time and lie on its grid. Text goes on after its longer side.
     """
-    if not images:
-        return indices[:, None]
-    positions, saved = indices[:, None].repeat(3, 1), 0
+    end = saved = 0
     for image in images:
-        inside, after = (indices >= image.start) & (indices < image.end), indices >= image.end
-        rows, columns = np.divmod(indices[inside] - image.start, image.columns)
-        positions[inside] = image.start - saved + np.stack([0 * rows, rows, columns], 1)
-        saved += image.rows * image.columns - max(image.rows, image.columns)
-        positions[after] = indices[after, None] - saved
-    return positions
+        shifts[end : image.start] = -saved
+        offsets, end = np.arange(image.rows * image.columns), image.end
+        grid = np.stack([0 * offsets, *np.divmod(offsets, image.columns)], 1)
+        shifts[image.start : end] = grid - offsets[:, None] - saved
+        saved += len(offsets) - max(image.rows, image.columns)
+    shifts[end:] = -saved
 
 
 class Slots:
@@ -32,7 +30,7 @@ class Slots:
         self._capacity, self._vocab = capacity, vocab
         slots, context = capacity.slots, capacity.context_tokens
         self.tokens = np.zeros((slots, context), np.int32)
-        self.rotary_positions = np.zeros((slots, context, 3), np.int32)
+        self.rotary_shifts = np.zeros((slots, context, 3), np.int32)
         self.pages = np.zeros((slots, -(-context // PAGE_TOKENS)), np.int32)
         self.page_table = torch.zeros(self.pages.shape, dtype=torch.int32, device=device)
         self.folded = [0] * slots  # positions that recurrent state has absorbed
@@ -41,8 +39,10 @@ class Slots:
     def admit(self, slot: int, admission: Admission) -> None:
         """Record the prefix that a request finds in place."""
         end = len(admission.prefix)
+        if admission.images or self._images[slot]:
+            fill_rotary_shifts(self.rotary_shifts[slot], admission.images)
         self._images[slot] = admission.images
-        self._record(slot, 0, admission.prefix, end)
+        self.tokens[slot, :end] = self.readable(slot, admission.prefix)
         self.map_pages(slot, 0, admission.prefix_pages)
         # Without recurrent state no checkpoint is loaded, and the count is another request's.
         self.folded[slot] = min(self.folded[slot], end)
@@ -54,7 +54,7 @@ class Slots:
         assert folded <= start < end, "settled rows cannot be rolled back"
         assert folded <= segment.settled <= end <= segment.settled + self._capacity.unsettled_rows
         self.folded[slot] = segment.settled
-        self._record(slot, start, segment.tokens, end + segment.drafts)
+        self.tokens[slot, start:end] = self.readable(slot, segment.tokens)
         self.map_pages(slot, start // PAGE_TOKENS, segment.pages)
         return Span(slot, start, first_row, end - start, folded, segment.settled)
 
@@ -70,11 +70,6 @@ class Slots:
         if not (images := self._images[slot]):
             return tokens
         return [token if token < self._vocab else images[0].token for token in tokens]
-
-    def _record(self, slot: int, start: int, tokens: list[int], rotary_end: int) -> None:
-        self.tokens[slot, start : start + len(tokens)] = self.readable(slot, tokens)
-        rotary = self.rotary_positions[slot, start:rotary_end]
-        rotary[:] = rotary_positions(np.arange(start, start + len(rotary)), self._images[slot])
 
     def map_pages(self, slot: int, first: int, pages: list[int]) -> None:
         entries = slot, slice(first, first + len(pages))
