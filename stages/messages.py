@@ -10,8 +10,6 @@ PAGE_TOKENS = 64
 # A segment of up to this many rows is a step, and may hold guesses. A longer one is a chunk.
 STEP_ROWS = 16
 MAX_STEP_ROWS = 256  # in one window, which also has at most this many outputs
-# A prompt of more rows than this takes longer on a GPU than its kernels take to launch.
-MAX_GRAPH_ROWS = 1024
 MAX_TOP_LOGPROBS = 20
 # As a segment's only token: the slot's latest sample, which a stage with all the layers knows.
 LATEST_SAMPLE = -1
@@ -176,7 +174,6 @@ class Capacity(Struct, frozen=True, kw_only=True):
     context_tokens: int  # in one slot
     window_rows: int
     step_rows: int = STEP_ROWS  # in a window of steps; at most MAX_STEP_ROWS
-    graph_rows: int = 0  # the largest CUDA graph of a prompt, if it has memory of its own
     unsettled_rows: int = 0  # in one slot
     drafts: int = 0  # the most MTP drafts that a segment may ask for; 0: there is no MTP block
     checkpoints: int = 0

@@ -23,6 +23,7 @@ from stages.images import ImageRows
 from stages.kernels.choose import choose_kernels
 from stages.kernels.reference import Kernels
 from stages.messages import (
+    STEP_ROWS,
     Admission,
     CopyPages,
     CopyState,
@@ -230,7 +231,7 @@ class Runner:
         run_windows()
         if self._kernels.graphs:
             self._graphs = Graphs(self._kernels.device)
-            run_windows([each for each in windows if self._staging.has_few_shapes(each.segments)])
+            run_windows([each for each in windows if each.segments[0].end <= STEP_ROWS])
             self._graph_windows = 0
         if self._model.expert_cache:
             self._model.expert_cache.start()

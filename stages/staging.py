@@ -28,8 +28,7 @@ class Staging:
         """Whether a window is a lone step, steps whose rows are all outputs, or a short prompt."""
         if len(segments) > 1:
             return all(segment.outputs == len(segment.tokens) for segment in segments)
-        rows = len(segments[0].tokens)
-        most = min(most_rows(self._capacity), max(self._capacity.graph_rows, PACKED_ROWS))
+        rows, most = len(segments[0].tokens), min(most_rows(self._capacity), PACKED_ROWS)
         return rows <= STEP_ROWS or (self._capacity.slots > 1 and padded_rows(rows + 1) <= most)
 
     def batch(self, segments: Sequence[Segment], *, pad: bool = False) -> Batch:

@@ -30,7 +30,7 @@ def warm_up_windows(capacity: Capacity, *, full_size: bool) -> list[Window]:
         if full_size
         else min(capacity.window_rows, room, STEP_ROWS + 1)
     )
-    lengths = longest, max(capacity.graph_rows - 1, PACKED_ROWS + 1), STEP_ROWS + 1, 2
+    lengths = longest, PACKED_ROWS + 1, STEP_ROWS + 1, 2
     prompts = sorted({min(rows, longest) for rows in lengths}, reverse=True)
     windows = [[segment(0, rows, 1)] for rows in prompts]
     step = min(capacity.unsettled_rows + 1, capacity.step_rows, STEP_ROWS, room)

@@ -1,7 +1,7 @@
 """A stage's expert cache. It decides on the device, so that a step never waits for Python.
 
 A step's misses are shared between a kernel that fetches them from pinned RAM and the CPU pool.
-Larger windows fetch all that they miss, and a long prompt sends for the likeliest ahead of time.
+Larger windows fetch all that they miss, and a long prompt sends for each layer's ahead of time.
 """
 
 from __future__ import annotations
@@ -21,21 +21,20 @@ from torch import Tensor
 
 from stages.experts.arena import Arena, courier_bytes, expert_offsets
 from stages.experts.courier import copy_now, new_courier
-from stages.experts.errands import Errands, likely_count
 from stages.experts.host import HostExperts, mapped_experts, pin_all
 from stages.experts.profile import Profile
 from stages.experts.relay import Relay
 from stages.experts.routes import SWAP_WINDOWS, choose_routes
 from stages.experts.swaps import Swap, Swapper
 from stages.experts.tables import Tables
-from stages.kernels.operands import FETCHES, CachedExperts, Demand, Transit, Work
+from stages.kernels.operands import CachedExperts, Demand, Transit, Work
 from stages.kernels.reference import Kernels
 from stages.messages import MAX_STEP_ROWS, STEP_ROWS, StagePlan
 from stages.weights.checkpoint import Checkpoint
 from stages.weights.spec import MoeSpec
 
 _HALF_LIFE_USES = 8  # an expert's score counts its uses, and halves as the average one gets these
-_STREAM_USES = 4  # with this many uses of the average expert, a prompt wants most of them
+_STREAM_USES = 4  # with this many uses of the average expert, a prompt wants nearly all of them
 _SAVE_SECONDS = 10
 
 
@@ -86,7 +85,8 @@ class ExpertCache:
             self._profile = Profile(Path(plan.profile_folder), self._numbers, spec.moe.experts)
         self._saver, self._save_at = ThreadPoolExecutor(1, "profile"), np.inf
         self._started, self._windows = False, 0
-        self._absent: tuple[Errands, ...] = ()  # from a prompt's next layer: likely, and others
+        self._errands: list[tuple[list[int], list[int]]] = []
+        self._arrivals: dict[int, list[torch.cuda.Event]] = {}
         self._deal()
 
     def experts(self, layer: int) -> CachedExperts:
@@ -205,7 +205,8 @@ class ExpertCache:
         demand = Demand(chosen, counts, decay**rows, (1 - decay**rows) / (1 - decay) / rows)
         streams = self._courier and rows > MAX_STEP_ROWS and uses >= _STREAM_USES * experts
         if streams and (size := self._borrow(rows, 2)) is not None:
-            self._stream(index, size, demand, rows)
+            self._stream(index, size)
+            self._kernels.assign(layer, demand, None)
             return layer.places
         share = routes.pcie_share if work else 1.0
         size = self._borrow(rows, 1) if share else 0
@@ -246,35 +247,26 @@ class ExpertCache:
         if not self._courier or (self._pinned and in_step):
             self._kernels.fetch(layer)
         else:
-            self._await(self._send(index, self._tables.read_errands(index)))
+            (errands,) = self._tables.read_errands(slice(index, index + 1))
+            self._await(self._send(index, *errands))
 
-    def _stream(self, index: int, size: int, demand: Demand, rows: int) -> None:
-        """Send the likeliest experts while the device is still on its way to this layer's routing.
-
-        The others go only if that asks for them. Layers take turns at two buffers of `size`.
-        """
-        layer, limit = self._tables.layers[index], self._arena.granules - 2 * size
+    def _stream(self, index: int, size: int) -> None:
+        """Await a layer's experts, and send for all of the next one's while it is computed."""
+        assert self._courier
+        layers, limit = self._tables.layers[: self._trunk_layers], self._arena.granules - 2 * size
         if index == 0:
             self._lend_draft_slots(limit)
-            self._plan_stream(0, limit, size, rows)
-        likely, others = self._absent
-        arrivals = self._send(index, likely)
-        self._kernels.assign(layer, demand, None)
-        if index + 1 < self._trunk_layers:
-            self._plan_stream(index + 1, limit, size, rows)
-        used = demand.uses(self._moe.experts).cpu().numpy()[others.experts] > 0
-        self._await(arrivals + self._send(index, others.where(used)))
-        layer.counters[FETCHES].sub_(int(np.sum(~used)))
+            for each, layer in enumerate(layers):
+                self._kernels.assign(layer, None, Transit(limit, limit + each % 2 * size))
+            self._errands = self._tables.read_errands(slice(None))
+            self._arrivals[0] = self._send(0, *self._errands[0])
+        if index + 1 < len(layers):
+            self._courier.follow(torch.cuda.current_stream())  # until the other buffer is free
+            self._arrivals[index + 1] = self._send(index + 1, *self._errands[index + 1])
+        self._await(self._arrivals.pop(index))
 
-    def _plan_stream(self, index: int, limit: int, size: int, rows: int) -> None:
-        layer = self._tables.layers[index]
-        self._kernels.assign(layer, None, Transit(limit, limit + index % 2 * size))
-        absent = self._tables.read_errands(index)
-        self._absent = absent.split(layer.scores.cpu().numpy(), likely_count(rows), limit)
-
-    def _send(self, index: int, errands: Errands) -> list[torch.cuda.Event]:
+    def _send(self, index: int, experts: list[int], places: list[int]) -> list[torch.cuda.Event]:
         host, layer, arrivals = self._hosts[index], self._tables.layers[index], []
-        experts, places = errands.experts.tolist(), errands.places.tolist()
         if self._courier:
             arrivals = self._courier.send(host, layer, experts, places)
         else:
@@ -294,5 +286,5 @@ class ExpertCache:
             if self._plan.home == "resident":
                 self._hosts[index].unlock(experts)
                 self._hosts[index].lock(set(victims) - set(experts))
-            for event in self._send(index, Errands(np.array(experts), np.array(places))):
+            for event in self._send(index, experts, places):
                 event.synchronize()

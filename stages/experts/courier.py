@@ -53,6 +53,10 @@ class Courier:
         )
         self._readers = ThreadPoolExecutor(threads, "courier")
 
+    def follow(self, stream: torch.cuda.Stream) -> None:
+        """Fill no more places until a stream has done what it holds now."""
+        self._placing.wait_stream(stream)
+
     def send(
         self, host: HostExperts, layer: CachedLayer, experts: Sequence[int], places: Sequence[int]
     ) -> list[torch.cuda.Event]:

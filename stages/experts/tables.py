@@ -10,7 +10,6 @@ import torch
 from numpy.typing import NDArray
 
 from stages.experts.arena import Arena
-from stages.experts.errands import Errands
 from stages.experts.host import HostExperts
 from stages.kernels.operands import COUNTERS, CachedLayer, Matrix, MlpWeights
 
@@ -55,11 +54,11 @@ class Tables:
         self.scores.copy_(torch.from_numpy(scores))
         self.filled.zero_()
 
-    def read_errands(self, index: int) -> Errands:
-        """Wait for the device, and return the experts that a layer lacks."""
-        listed = self.errands[index].cpu().numpy()
-        experts = listed[1 : 1 + listed[0]]
-        return Errands(experts, self.places[index].cpu().numpy()[experts])
+    def read_errands(self, layers: slice) -> list[tuple[list[int], list[int]]]:
+        """Wait for the device, and return the experts that each layer lacks and their places."""
+        errands, places = self.errands[layers].cpu().numpy(), self.places[layers].cpu().numpy()
+        lists = (row[1 : 1 + row[0]] for row in errands)
+        return [(own.tolist(), row[own].tolist()) for own, row in zip(lists, places, strict=True)]
 
     def _matrices(self, host: HostExperts, starts: Sequence[int]) -> MlpWeights:
         pairs = zip(host.stacks, starts, strict=False)

@@ -66,12 +66,6 @@ class Demand(NamedTuple):
     decay: float  # on every expert's score
     gain: float  # for each use
 
-    def uses(self, experts: int) -> Tensor:
-        if self.counts is not None:
-            return self.counts
-        assert self.chosen is not None
-        return self.chosen.bincount(minlength=experts)
-
 
 class Transit(NamedTuple):
     """How a window's missed experts reach the device."""
@@ -83,7 +77,7 @@ class Transit(NamedTuple):
 
 
 # A layer's counters: hits, fetches, misses left to the CPU, windows, and the share's remainder.
-FETCHES, WINDOWS, CREDIT, COUNTERS = 1, 3, 4, 6
+WINDOWS, CREDIT, COUNTERS = 3, 4, 6
 
 
 @dataclass(frozen=True)

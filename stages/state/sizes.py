@@ -34,7 +34,7 @@ def with_scratch(capacity: Capacity) -> Capacity:
 
 def padded_rows(rows: int) -> int:
     """Return the size of the graph that runs so many rows."""
-    multiple = 1 if rows <= STEP_ROWS else 8 if rows <= 64 else 16 if rows <= 256 else 64
+    multiple = 1 if rows <= STEP_ROWS else 8 if rows <= 64 else 16
     return -(-rows // multiple) * multiple
 
 
@@ -122,5 +122,4 @@ def workspace_bytes(spec: ModelSpec, capacity: Capacity) -> int:
     per_step_row = 2 * per_row + 512 * attention.heads * attention.head_dim
     widened_matrices_and_scores = 384 << 20
     rows = capacity.window_rows * per_row + padded_rows(capacity.step_rows) * per_step_row
-    graphs = capacity.graph_rows and capacity.graph_rows * per_row + widened_matrices_and_scores
-    return rows + widened_matrices_and_scores + graphs
+    return rows + widened_matrices_and_scores

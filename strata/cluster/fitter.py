@@ -62,7 +62,6 @@ class Sizes(NamedTuple):
     slots: int = 1
     pages: int = 0  # raised to hold a whole context
     checkpoints: int = 0  # on the devices
-    graph_rows: int = 0
 
 
 def format_bytes(count: int) -> str:
@@ -173,7 +172,6 @@ class Fitter:
             context_tokens=sizes.context,
             window_rows=sizes.rows,
             step_rows=min(MAX_STEP_ROWS, max(STEP_ROWS, group_rows)),
-            graph_rows=sizes.graph_rows,
             unsettled_rows=policy.unsettled_rows,
             drafts=policy.mtp_drafts,
             checkpoints=sizes.checkpoints,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable
 
-from stages.messages import MAX_GRAPH_ROWS, PAGE_TOKENS
+from stages.messages import PAGE_TOKENS
 from stages.probe import Memory
 from strata.cluster.fitter import Fitter, Sizes
 from strata.driver.pages import pages_for
@@ -21,7 +21,7 @@ AUTO_PREFIXES = 32
 MAX_CHECKPOINTS = 1 << 16  # on the devices, and again in RAM; it only bounds the search
 # With a CPU stage, one context takes at most one part in so many of RAM, and so does all state.
 CPU_CONTEXT_SHARE, CPU_STATE_SHARE = 16, 8
-_STEPS = {"context": PAGE_TOKENS, "rows": 64, "graph_rows": 256}
+_STEPS = {"context": PAGE_TOKENS, "rows": 64}
 
 
 def largest(fits: Callable[[int], bool], least: int, most: int, step: int) -> int:
@@ -62,10 +62,7 @@ def wanted_sizes(settings: Settings, fitter: Fitter, model_context: int, ram: Me
         slots = max(slots, CPU_SLOTS if on_cpu else GPU_SLOTS)
     # Where all state lies in pages, a prefix needs no checkpoint.
     checkpoints = wanted_prefixes(settings) if fitter.parked_bytes(checkpoints=1) else 0
-    rows = min(rows, context)
-    # Only a batch has the scratch slot that pads a prompt to a graph's size.
-    graph_rows = 0 if on_cpu or slots == 1 else min(rows, MAX_GRAPH_ROWS)
-    return Sizes(context, rows, slots, 0, min(checkpoints, MAX_CHECKPOINTS), graph_rows)
+    return Sizes(context, min(rows, context), slots, 0, min(checkpoints, MAX_CHECKPOINTS))
 
 
 def lean_sizes(settings: Settings, wanted: Sizes) -> Sizes:
@@ -130,6 +127,5 @@ def needed_sizes(fitter: Fitter, wanted: Sizes, given: Sizes) -> Sizes:
 
 def ample_sizes(fits: Fits, wanted: Sizes, sizes: Sizes) -> Sizes:
     sizes = grown(sizes, fits, "slots", wanted.slots)
-    sizes = grown(sizes, fits, "graph_rows", wanted.graph_rows)
     sizes = grown(sizes, fits, "pages", min(sizes.slots * pages_for(sizes.context), AMPLE_PAGES))
     return grown(sizes, fits, "checkpoints", wanted.checkpoints)

@@ -1,7 +1,6 @@
 """Guesses, moves of state, 8-bit KV and padding, on real stages."""
 
 from dataclasses import replace
-from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -148,23 +147,6 @@ def test_padding_a_short_prompt_changes_no_answer(random_checkpoint, family):
         runner._staging.batch = lambda segments, pad, batch=batch: batch(segments, pad=True)
     for chunk, expected in zip((17, 24, 70, 95), plain, strict=True):
         assert_same(pipeline.follow(TEXT[:95], TEXT[:3], chunk), expected)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["qwen3.8-flash-next", "qwen3.6-35b-a3b"])
-def test_a_longer_prompt_in_a_graph_answers_as_without(gpu_kernels, tmp_path, name):
-    preset = replace(PRESETS[name], layers=4, experts=64, vocab=1024, ngram_rows_per_head=101)
-    write_gguf(tmp_path / "model.gguf", preset)
-    options = {"kernels": gpu_kernels, "exact": False, "context": 2560, "slots": 2, "drafts": 2}
-    gaps, sampling = [], Sampling(logprobs=5)
-    pipelines = [Pipeline(tmp_path / "model.gguf", graph_rows=n, **options) for n in (0, 1024)]
-    for start, end in pairwise([0, 1023, 1343, 1473, 2173, 2493]):
-        tokens = [(7 * position) % 1021 for position in range(start, end)]
-        first = {} if start else {"sampling": sampling}
-        ((plain,),), ((padded,),) = (p.run(p.segment(tokens, start, **first)) for p in pipelines)
-        gaps.append(abs(dict(padded.alternatives)[plain.token] - plain.logprob))
-    assert np.median(gaps) < 0.01 and max(gaps) < 0.1, gaps
-    assert [p.runners[0].describe()["graph_windows"] for p in pipelines] == [0, 5]
 
 
 @pytest.mark.gpu

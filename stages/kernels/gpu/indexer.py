@@ -8,11 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from stages import messages
-from stages.batch import TILE_ROWS, Batch
+from stages.batch import PACKED_ROWS, TILE_ROWS, Batch
 from stages.kernels.gpu.history import load_tile
 from stages.kernels.gpu.intrinsics import await_inputs
 from stages.kernels.gpu.launch import Launcher
-from stages.messages import MAX_GRAPH_ROWS, STEP_ROWS
+from stages.messages import STEP_ROWS
 from stages.weights.spec import IndexerSpec
 
 PAGE_TOKENS = tl.constexpr(messages.PAGE_TOKENS)
@@ -145,7 +145,7 @@ def choose_blocks(
     shape, slot_pages = batch.shape, batch.page_table.shape[1]
     rows, splits = (TILE_ROWS, 8) if shape.chunked else (STEP_ROWS, 128)
     tokens = slot_pages * messages.PAGE_TOKENS
-    if shape.rows > MAX_GRAPH_ROWS:
+    if shape.chunked and shape.rows > PACKED_ROWS:  # which is never in a graph
         tokens = max(span.end for span in batch.spans)
     stride = triton.cdiv(tokens, spec.block_tokens)
     at_once = min(max(_SCORES // (rows * stride), 1), shape.tiles)

@@ -33,7 +33,10 @@ PATIENCE_SECONDS = 30
 def assign(layer: CachedLayer, demand: Demand | None, transit: Transit | None) -> None:
     wanted = torch.ones_like(layer.filled, dtype=torch.bool)
     if demand:
-        counts = demand.uses(len(wanted))
+        counts = demand.counts
+        if demand.chosen is not None:
+            counts = torch.bincount(demand.chosen, minlength=len(wanted))
+        assert counts is not None
         layer.scores.mul_(demand.decay).add_(counts * demand.gain)
         wanted = counts > 0
     if transit is None:

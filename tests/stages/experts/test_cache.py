@@ -13,7 +13,6 @@ from safetensors.numpy import save_file
 
 from stages.errors import DeviceError
 from stages.experts.arena import GRANULE_BYTES, Arena, least_bytes
-from stages.experts.courier import copy_now
 from stages.experts.host import HostExperts
 from stages.experts.pool import CpuPool
 from stages.experts.profile import Profile
@@ -245,38 +244,6 @@ def test_the_portable_path_gives_the_same_answers_with_a_cache(random_checkpoint
     assert got == expected
 
 
-def test_a_long_prompt_is_sent_few_experts_that_it_does_not_use(tmp_path, monkeypatch):
-    kernels, path, sent = Kernels(torch.device("cpu"), exact=True), tmp_path / "model.gguf", []
-    preset = replace(PRESETS["qwen3.6-35b-a3b"].tiny(), layers=4, experts=64, experts_used=2)
-    write_gguf(path, preset, router_skew=1.5)
-
-    def send(host, layer, experts, places):
-        copy_now(kernels, layer, experts, places)
-        sent.extend(experts)
-        return []
-
-    courier = SimpleNamespace(send=send)
-    monkeypatch.setattr("stages.experts.cache.new_courier", lambda *_, **__: courier)
-    monkeypatch.setattr("stages.experts.cache.likely_count", lambda rows: 4)
-    options = {"kernels": kernels, "slots": 2, "drafts": 2, "context": 364}
-    pipeline = Pipeline(path, cache_share=0.6, **options)
-    assert replies(pipeline, 300) == replies(Pipeline(path, **options), 300)
-
-    def fetches():
-        return sum(
-            row["fetches"] for row in pipeline.runners[0].describe()["expert_cache"]["layers"]
-        )
-
-    counts = []
-    for likely in (4, 64):
-        monkeypatch.setattr("stages.experts.cache.likely_count", lambda rows, count=likely: count)
-        before, sent[:] = fetches(), []
-        pipeline.run(pipeline.segment(list(range(150)) * 2))
-        assert len(sent) == fetches() - before
-        counts.append(len(sent))
-    assert 4 * 4 < counts[0] < counts[1] / 2
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("share", "experts"),
@@ -290,13 +257,10 @@ def test_a_long_prompt_is_sent_few_experts_that_it_does_not_use(tmp_path, monkey
     ],
     ids=str,
 )
-def test_the_gpu_gives_the_same_answers_with_a_cache(
-    gpu_kernels, tmp_path, monkeypatch, share, experts
-):
+def test_the_gpu_gives_the_same_answers_with_a_cache(gpu_kernels, tmp_path, share, experts):
     small = {"layers": 4, "experts": 64, "vocab": 1024, "ngram_rows_per_head": 101}
     path, options = tmp_path / "model.gguf", {"kernels": gpu_kernels, "exact": False}
-    write_gguf(path, replace(PRESETS["qwen3.8-flash-next"], **small), router_skew=0.7)
-    monkeypatch.setattr("stages.experts.cache.likely_count", lambda rows: 8)
+    write_gguf(path, replace(PRESETS["qwen3.8-flash-next"], **small))
     got, expected, cache = with_and_without_cache(path, share, 300, experts, **options)
     if experts.get("pcie_share") == 1:
         assert got == expected
